@@ -1,0 +1,37 @@
+# Everything is installed into .venv on first use. It needs Python 3.11 or later and a C++ compiler.
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := CMakeLists.txt pyproject.toml $(wildcard native/*.* native/bindings/*.*)
+
+.PHONY: demo test lint bench clean
+
+demo: .venv/.built
+	$(BIN)/stoker demo
+
+test: .venv/.built .venv/.group-test
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/.built .venv/.group-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+bench: .venv/.built .venv/.group-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf .venv build
+
+.venv/.created:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	touch $@
+
+.venv/.built: $(NATIVE) .venv/.created
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/.group-%: pyproject.toml .venv/.created
+	$(BIN)/python -m pip install --quiet --group $*
+	touch $@

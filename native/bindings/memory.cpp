@@ -1,0 +1,80 @@
+// The buffer pool, and the loops that move values between Python objects and buffers.
+#include <algorithm>
+
+#include "common.h"
+
+namespace stoker {
+namespace {
+
+int export_buffer(PyObject* self, Py_buffer* view, int flags) {
+  const Buffer* buffer = nb::inst_ptr<Buffer>(self);
+  return PyBuffer_FillInfo(view, self, buffer->data(), buffer->size(), 0, flags);
+}
+
+const PyType_Slot kBufferSlots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(export_buffer)}, {0, nullptr}};
+
+// Fills `out` from rows[start:], if those are all Python ints of 64 bits or all Python floats.
+// Returns which ("i" or "f"), or "" for anything else.
+const char* pack_numbers(nb::list rows, size_t start, nb::handle out) {
+  const View view(out, true);
+  const size_t count = view.count<int64_t>();
+  require(count && start + count <= rows.size(), "rows out of range");
+  PyObject** items = PySequence_Fast_ITEMS(rows.ptr()) + start;
+  if (PyFloat_CheckExact(items[0])) {
+    for (size_t i = 0; i < count; ++i) {
+      if (!PyFloat_CheckExact(items[i])) return "";
+      view.as<double>()[i] = PyFloat_AS_DOUBLE(items[i]);
+    }
+    return "f";
+  }
+  for (size_t i = 0; i < count; ++i) {
+    int overflow = 0;
+    if (!PyLong_CheckExact(items[i])) return "";
+    view.as<int64_t>()[i] = PyLong_AsLongLongAndOverflow(items[i], &overflow);
+    if (overflow) return "";
+  }
+  return "i";
+}
+
+nb::list split_bytes(nb::handle data, nb::handle offsets) {
+  const View text(data), ends(offsets);
+  const int64_t* at = ends.as<int64_t>();
+  nb::list strings;
+  for (size_t i = 1; i < ends.count<int64_t>(); ++i) {
+    require(0 <= at[i - 1] && at[i - 1] <= at[i] && size_t(at[i]) <= text.bytes().size, "offsets out of range");
+    strings.append(nb::bytes(text.as<char>() + at[i - 1], at[i] - at[i - 1]));
+  }
+  return strings;
+}
+
+// Joins contiguous buffers into `out`, releasing the GIL once where NumPy would for each.
+void join_into(nb::list parts, nb::handle out) {
+  const View target(out, true);
+  std::vector<View> views;
+  views.reserve(parts.size());
+  size_t total = 0;
+  for (nb::handle part : parts) total += views.emplace_back(part).bytes().size;
+  require(total == target.bytes().size, "parts do not fill the buffer");
+  const auto copy = [&] {
+    uint8_t* to = target.as<uint8_t>();
+    for (const View& view : views) to = std::copy_n(view.bytes().data, view.bytes().size, to);
+  };
+  total < kWorthReleasing ? copy() : without_gil(copy);
+}
+
+}  // namespace
+
+void bind_memory(nb::module_& module) {
+  nb::class_<Buffer>(module, "Buffer", nb::type_slots(kBufferSlots)).def("__len__", &Buffer::size);
+  nb::class_<PoolHandle>(module, "Pool")
+      .def(nb::init<size_t>())
+      .def("take", [](PoolHandle& self, size_t size) { return Buffer(self.pool, size); })
+      .def("idle_bytes", [](PoolHandle& self) { return self.pool->idle_bytes(); })
+      .def("trim", [](PoolHandle& self) { self.pool->trim(); })
+      .def("close", [](PoolHandle& self) { self.pool->close(); });
+  module.def("pack_numbers", pack_numbers);
+  module.def("split_bytes", split_bytes);
+  module.def("join_into", join_into);
+}
+
+}  // namespace stoker

@@ -1,0 +1,10 @@
+// stoker._native. Its Python signatures are in src/stoker/_native.pyi.
+#include "common.h"
+
+NB_MODULE(_native, module) {
+  // Batches may outlive the module, in daemon threads and in globals. That is no leak worth a warning.
+  nb::set_leak_warnings(false);
+  stoker::bind_memory(module);
+  stoker::bind_order(module);
+  stoker::bind_tfrecord(module);
+}
