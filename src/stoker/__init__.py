@@ -1,0 +1,36 @@
+"""Stoker keeps accelerators fed: it reads training data where it lies and hands batches to any framework."""
+
+from stoker.dataset import Dataset
+from stoker.errors import BudgetError, DataError, PipelineError, StateError, StokerError, StorageError, WorkerError
+from stoker.formats.tfrecord.features import Fixed, Ragged, Raw, Steps
+from stoker.loader import Loader
+from stoker.runtime.ragged import RaggedArray
+from stoker.runtime.run import Skipped
+from stoker.sources import from_arrays, from_generator, from_sequence, list_files, read_tfrecord, write_tfrecord
+from stoker.sources import range as range  # Not in __all__, so that `import *` leaves the built-in alone.
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BudgetError",
+    "DataError",
+    "Dataset",
+    "Fixed",
+    "Loader",
+    "PipelineError",
+    "Ragged",
+    "RaggedArray",
+    "Raw",
+    "Skipped",
+    "StateError",
+    "Steps",
+    "StokerError",
+    "StorageError",
+    "WorkerError",
+    "from_arrays",
+    "from_generator",
+    "from_sequence",
+    "list_files",
+    "read_tfrecord",
+    "write_tfrecord",
+]

@@ -1,0 +1,56 @@
+"""The errors that Stoker raises. An exception from the user's own code keeps its type."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+
+class StokerError(Exception):
+    """The base of every error that Stoker raises."""
+
+
+class PipelineError(StokerError, ValueError):
+    """An argument, or a chain of operators, that cannot work."""
+
+
+class DataError(StokerError, ValueError):
+    """Data that is damaged, or is not what the pipeline says it is.
+
+    Where they apply, `path`, `record` (counted from 0) and `offset` (in bytes) say where.
+    """
+
+    def __init__(
+        self, message: str, path: str | None = None, record: int | None = None, offset: int | None = None
+    ) -> None:
+        super().__init__(message)
+        self.path = path
+        self.record = record
+        self.offset = offset
+
+
+class StorageError(StokerError, OSError):
+    """Files that are missing, cannot be read or written, or changed during a pass."""
+
+
+class WorkerError(StokerError):
+    """A worker that could not be started or kept running."""
+
+
+class BudgetError(StokerError):
+    """A memory budget that is smaller than the least the pipeline needs."""
+
+
+class StateError(StokerError):
+    """A saved state that does not belong to this pipeline, or is damaged."""
+
+
+def whole_number(name: str, value: Any, least: int | None = 0) -> int:
+    """Returns `value` as an int, or raises an error that names the argument."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise PipelineError(f"{name} must be a whole number, but is {value!r}.") from None
+    if least is not None and number < least:
+        raise PipelineError(f"{name} must be at least {least}, but is {number}.")
+    return number

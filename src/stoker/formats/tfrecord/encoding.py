@@ -1,0 +1,117 @@
+"""Serialises dicts as Example and SequenceExample messages."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from stoker import _native
+from stoker.formats.tfrecord.features import Column, Fixed, Leaf, Raw
+from stoker.runtime import nests
+from stoker.runtime.ragged import Array, RaggedArray
+
+
+def _field(number: int, body: bytes) -> bytes:
+    head, size = [number << 3 | 2], len(body)
+    while size >= 0x80:
+        head.append(size & 0x7F | 0x80)
+        size >>= 7
+    return bytes([*head, size]) + body
+
+
+def _array(value: Any) -> Array:
+    if nests.is_tensor(value):
+        value = value.numpy(force=True)
+    if isinstance(value, bytearray | memoryview):
+        value = bytes(value)
+    array = np.asarray(value)
+    # Through NumPy's string types, trailing zero bytes would be lost.
+    return np.array(value, object) if array.dtype.kind in "SUT" else array
+
+
+def encode_feature(value: Any, leaf: Leaf | None = None) -> bytes:
+    """A Feature message. Raises ValueError, saying why, for a value that it cannot hold."""
+    if isinstance(value, bytes) and leaf is None:
+        return _field(1, _field(1, value))
+    array = _array(value)
+    if isinstance(leaf, Raw):
+        if isinstance(value, bytes):
+            array = np.frombuffer(value, leaf.dtype).reshape(leaf.shape)
+        if array.shape != leaf.shape or not np.can_cast(array.dtype, leaf.dtype, "same_kind"):
+            raise ValueError(f"it is {array.dtype} of shape {array.shape}, which {leaf!r} cannot hold")
+        cast = array.astype(leaf.dtype, copy=False)
+        if cast.dtype.kind in "iu" and cast is not array and (cast != array).any():
+            raise ValueError(f"it holds a value beyond the range of {leaf!r}")
+        return _field(1, _field(1, cast.tobytes()))
+    if isinstance(leaf, Fixed) and array.size != np.prod(leaf.shape):
+        raise ValueError(f"it has shape {array.shape}, which does not fit {leaf!r}")
+    if leaf is None and isinstance(value, list | tuple) and not array.size:
+        return b""  # It has no type, and a reader of any type finds nothing.
+    kind = (leaf.dtype if leaf else array.dtype).kind
+    if kind == "O":
+        return _field(1, b"".join(_field(1, _string(item)) for item in array.flat))
+    if array.dtype.kind not in "biuf" and array.size:
+        raise ValueError(f"it holds {array.dtype} values. Write numbers, bytes or strings, or name it as Raw")
+    if kind == "f":
+        return _field(2, _field(1, _floats(array, warn=leaf is None and array is value)))
+    with np.errstate(invalid="ignore"):
+        integers = np.ascontiguousarray(array, np.int64)
+    if array.dtype.kind in "uf" and (integers.reshape(array.shape) != array).any():
+        raise ValueError("it holds a value that is no int64. Name it as Raw to keep it")
+    return _field(3, _field(1, _native.encode_varints(integers)))
+
+
+def _string(item: Any) -> bytes:
+    if not isinstance(item, str | bytes):
+        raise ValueError(f"it holds {item!r:.60}, which is no string and no int64. Convert it in a map")
+    return item.encode() if isinstance(item, str) else item
+
+
+def _floats(array: Array, warn: bool) -> bytes:
+    if array.dtype != np.float32:
+        with np.errstate(over="ignore"):
+            narrow = array.astype(np.float32)
+        if (np.isinf(narrow) & np.isfinite(array)).any():
+            raise ValueError("it holds a value beyond float32. Name it as Raw to keep it")
+        if warn and not np.array_equal(narrow, array, equal_nan=True):
+            warnings.warn(_ROUNDED, stacklevel=1)
+        array = narrow
+    return array.tobytes()
+
+
+_ROUNDED = (
+    "An Example holds floats as float32, so write_tfrecord rounds float64 arrays. To keep them, pass "
+    'features={name: stoker.Raw("float64", shape)}. To accept it, convert them to float32 first.'
+)
+
+
+def encode_default(leaf: Fixed) -> bytes:
+    array = _array(leaf.default)
+    if array.size == 1:
+        array = np.broadcast_to(array.reshape(()), leaf.shape)
+    if leaf.dtype.kind in "biu" and array.dtype.kind in "iu" and (array.astype(leaf.dtype) != array).any():
+        raise ValueError(f"it is beyond the range of {leaf.dtype}")
+    return encode_feature(array, leaf)
+
+
+def encode_example(element: Mapping[str, Any], columns: Mapping[str, Column]) -> bytes:
+    """A RaggedArray, or a feature that is named as `Steps`, becomes a feature list."""
+    features, lists = [], []
+    for name, value in element.items():
+        if not isinstance(name, str):
+            raise ValueError(f"the key {name!r} is no string. Rename it in a map")
+        column = columns.get(name)
+        key, leaf = (column.key, column.leaf) if column else (name, None)
+        try:
+            if column.place is _native.Place.FEATURE_LISTS if column else isinstance(value, RaggedArray):
+                steps = b"".join(_field(1, encode_feature(step, leaf)) for step in value)
+                lists.append(_field(1, _field(1, key.encode()) + _field(2, steps)))
+            else:
+                feature = encode_feature(value, None if column and column.stepped else leaf)
+                features.append(_field(1, _field(1, key.encode()) + _field(2, feature)))
+        except (ValueError, TypeError) as error:
+            raise ValueError(f'feature "{name}" cannot be written: {error}') from None
+    return _field(1, b"".join(features)) + (_field(2, b"".join(lists)) if lists else b"")

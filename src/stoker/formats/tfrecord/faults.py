@@ -1,0 +1,86 @@
+"""Puts what is wrong with a record into words: where, what, and what to do."""
+
+from __future__ import annotations
+
+import shlex
+from typing import NamedTuple
+
+from stoker import _native
+from stoker._native import Kind, Problem
+from stoker.errors import DataError
+from stoker.formats.tfrecord.features import Column, Raw
+
+_KINDS = {Kind.BYTES: "bytes", Kind.FLOATS: "float32", Kind.INTS: "int64"}
+_RESTORE = "Copy or write the file again, or add ignore_errors() to keep its good records."
+_UNPARSED = "Pass parse=False to get each record's bytes."
+FRAMING = (Problem.BAD_HEADER, Problem.TOO_LONG, Problem.CUT, Problem.MISPLACED)
+
+
+class Where(NamedTuple):
+    path: str
+    record: int
+    offset: int
+    compressed: bool
+
+    def error(self, what: str) -> DataError:
+        byte = f"byte {self.offset} once decompressed" if self.compressed else f"byte {self.offset}"
+        return DataError(f"{self.path}, record {self.record} ({byte}): {what}", self.path, self.record, self.offset)
+
+    def inspect(self) -> str:
+        return f"Run `stoker inspect {shlex.quote(self.path)}` to see its features."
+
+
+def broken_stream(where: Where, compression: str, cause: str) -> DataError:
+    return where.error(f"the {compression} stream is damaged: {cause}. {_RESTORE}")
+
+
+def record_error(where: Where, problem: Problem, found: int = 0) -> DataError:
+    """For a fault that concerns the whole record."""
+    match problem:
+        case Problem.BAD_HEADER if not where.offset:
+            what = (
+                "this is no TFRecord file, or its first header is damaged. Check that the paths match only "
+                "TFRecord files, plain or compressed with gzip or zlib."
+            )
+        case Problem.BAD_HEADER:
+            what = f"its header does not match its checksum, so the file is damaged. {_RESTORE}"
+        case Problem.TOO_LONG:
+            what = f"its header claims {found % 2**64} bytes, and a record's limit is 2 GiB. {_RESTORE}"
+        case Problem.CUT if found < 0:
+            doubt = "is cut short" if where.offset else "is cut short or is no TFRecord file"
+            what = f"the file {doubt}: it ends within this record's header. {_RESTORE}"
+        case Problem.CUT:
+            what = f"the file is cut short: it ends within this record of {found} bytes. {_RESTORE}"
+        case Problem.MISPLACED:
+            what = "the record is not where the index says. Delete the index, and it will be built again."
+        case Problem.BAD_PAYLOAD:
+            what = f"its data do not match their CRC32C checksum, so the file is damaged. {_RESTORE}"
+        case Problem.TOO_DEEP:
+            what = f"its fields nest deeper than the limit of {_native.MAX_NESTING}. {_UNPARSED}"
+        case _:
+            what = f"it is no Example or SequenceExample. {_UNPARSED}"
+    return where.error(what)
+
+
+def feature_error(where: Where, fault: _native.Fault, column: Column) -> DataError:
+    name = f'feature "{column.key}"' + (f", step {fault.step}," if fault.step >= 0 else "")
+    spec = column.spec()
+    match fault.problem:
+        case Problem.MISSING:
+            fix = "" if isinstance(column.leaf, Raw) else " Give it a default=, or read it as Ragged."
+            what = f"{name} is missing, but {spec} needs it.{fix}"
+        case Problem.WRONG_KIND:
+            what = f"{name} holds {_KINDS[Kind(fault.found)]} values, but {spec} needs {_KINDS[column.kind]}."
+        case Problem.WRONG_SIZE:
+            what = f"{name} holds {fault.found} bytes, but {spec} needs {column.count}."
+        case _:
+            needs = 1 if isinstance(column.leaf, Raw) else column.count
+            each = " for each step" if column.stepped else ""
+            what = f"{name} holds {fault.found} values, but {spec} needs {needs}{each}."
+    return where.error(f"{what} {where.inspect()}")
+
+
+def range_error(where: Where, column: Column, value: object) -> DataError:
+    return where.error(
+        f'feature "{column.key}" holds {value}, which {column.spec()} cannot hold. Read it as "{_KINDS[column.kind]}".'
+    )

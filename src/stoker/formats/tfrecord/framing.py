@@ -1,0 +1,214 @@
+"""Finds where the records of a file lie, and goes on after damage. Their payloads are read later."""
+
+from __future__ import annotations
+
+import functools
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from stoker import _native
+from stoker._native import Problem
+from stoker.errors import DataError
+from stoker.formats.tfrecord import faults
+from stoker.formats.tfrecord.files import FRAME_BYTES, HEADER_BYTES, RecordFiles
+from stoker.runtime.chunk import Block, Chunk, Failure, Index, State, Trail, new_tags
+from stoker.runtime.cursor import Cursor
+from stoker.runtime.ragged import Array
+from stoker.storage.compression import Inflated
+
+# The columns of a span; native/framing.h explains them.
+BLOCK, START, SIZE, OFFSET = range(4)
+
+_WINDOW_BYTES = 1 << 20
+_MOST_GUESSED_BYTES = 64 << 20
+_END = -1
+
+
+class Spans(Block):
+    """Records that are still in their file, or in blocks of decompressed bytes."""
+
+    def __init__(self, spans: Array, blocks: list[bytes], size: int | None = None) -> None:
+        self.spans, self.blocks, self._size = spans, blocks, size
+
+    def take(self, index: Index) -> Block:
+        return Spans(self.spans[index], self.blocks)
+
+    def nbytes(self) -> int:
+        return int(self.spans[:, SIZE].sum()) if self._size is None else self._size
+
+    def join(self, others: Sequence[Block]) -> Block:
+        parts, blocks = [self.spans], list(self.blocks)
+        for other in others:
+            assert isinstance(other, Spans)
+            parts.append(other.spans.copy() if other.blocks else other.spans)
+            if other.blocks:
+                numbers = parts[-1][:, BLOCK]
+                numbers[numbers >= 0] += len(blocks)
+                blocks += other.blocks
+        return Spans(np.concatenate(parts), blocks)
+
+
+def open_frames(
+    files: RecordFiles, number: int, state: State | None, *, lap: int, guess: bool, check: Callable[[], None]
+) -> Cursor:
+    """With `guess`, a file whose records all seem to be of one size is not scanned. Reading then verifies
+    each header, and flags the first row that is not where it was expected."""
+    compression = files.compression(number)
+    if compression:
+        return _Compressed(files, number, state, lap, check, compression)
+    return _Plain(files, number, state, lap, check, guess)
+
+
+class _Frames(Cursor):
+    """A mark is a record's number. A stretch of damage is one failed row."""
+
+    def __init__(
+        self, files: RecordFiles, number: int, state: State | None, lap: int, check: Callable[[], None]
+    ) -> None:
+        self._files, self._number, self._lap, self._check = files, number, lap, check
+        state = state or {"record": 0, "offset": 0}
+        self._record: int = state["record"]
+        self._offset: int = state["offset"]
+        self._lost: bool = state.get("lost", False)  # the header at the offset is damaged, and was reported
+
+    @abstractmethod
+    def _peek(self, offset: int, size: int) -> bytes:
+        """Offsets never go back."""
+
+    @abstractmethod
+    def _walk(self, most: int) -> tuple[Array, list[bytes]]:
+        """The whole records with intact headers that come next."""
+
+    def _early_end(self) -> DataError | None:
+        """Why the bytes ran out, if that was not the end of the file."""
+        return None
+
+    def _next(self, most: int) -> Chunk | None:
+        self._check()
+        if self._lost:
+            self._offset, self._lost = self._next_header(), False
+        if self._offset == _END:
+            return None
+        spans, blocks = self._walk(most)
+        if not len(spans):
+            return self._diagnose()
+        start, self._offset = self._offset, spans.item(-1, OFFSET) + spans.item(-1, SIZE)
+        return self._chunk(Spans(spans, blocks, self._offset - start), {})
+
+    def _chunk(self, block: Spans, failures: dict[int, Failure]) -> Chunk:
+        first = self._record
+        self._record += len(block.spans)
+        after = {"record": self._record, "offset": self._offset} | ({"lost": True} if self._lost else {})
+        tags = new_tags(len(block.spans), self._number, first, self._lap)
+        return Chunk(block, tags, failures, _trail(first, block.spans[:, OFFSET], after))
+
+    def _diagnose(self) -> Chunk | None:
+        offset = self._offset
+        where = self._files.where(self._number, self._record, offset)
+        header = self._peek(offset, HEADER_BYTES)
+        length = int.from_bytes(header[:8], "little")
+        if len(header) < HEADER_BYTES:
+            error = self._early_end() or (faults.record_error(where, Problem.CUT, -1) if header else None)
+            self._offset = _END
+        elif not _native.header_is_intact(header):
+            error, self._lost = faults.record_error(where, Problem.BAD_HEADER), True
+        elif length > _native.MAX_RECORD_BYTES:
+            error, self._lost = faults.record_error(where, Problem.TOO_LONG, length), True
+        else:
+            error = self._early_end() or faults.record_error(where, Problem.CUT, length)
+            self._offset = _END
+        if error is None:
+            return None
+        block = Spans(np.array([[_native.NOWHERE, 0, 0, offset]]), [])
+        return self._chunk(block, {0: Failure(error, counts=False)})
+
+    def _next_header(self) -> int:
+        # Mending comes first, since a search could stop inside a payload that itself holds records.
+        length = _native.mend_header(self._peek(self._offset, HEADER_BYTES))
+        if length >= 0:
+            return self._offset + length + FRAME_BYTES
+        offset = self._offset + 1
+        while len(window := self._peek(offset, _WINDOW_BYTES)) >= HEADER_BYTES:
+            self._check()
+            if (found := _native.find_header(window, 0)) >= 0:
+                return offset + found
+            offset += len(window) - HEADER_BYTES + 1
+        return offset + len(window)
+
+
+def _trail(first: int, offsets: Array, after: State) -> Trail:
+    return lambda mark: after if mark == after["record"] else {"record": mark, "offset": offsets.item(mark - first)}
+
+
+def _spans(data: bytes) -> Array:
+    return np.frombuffer(data, np.int64).reshape(-1, 4)
+
+
+class _Plain(_Frames):
+    def __init__(
+        self, files: RecordFiles, number: int, state: State | None, lap: int, check: Callable[[], None], guess: bool
+    ) -> None:
+        super().__init__(files, number, state, lap, check)
+        self._size = files.versions[number].size
+        self._stride = self._guess_stride() if guess and self._offset != _END and not self._lost else 0
+
+    def _guess_stride(self) -> int:
+        header = self._peek(self._offset, HEADER_BYTES)
+        if len(header) < HEADER_BYTES or not _native.header_is_intact(header):
+            return 0
+        stride = int.from_bytes(header[:8], "little") + FRAME_BYTES
+        if (self._size - self._offset) % stride or self._peek(self._size - stride, HEADER_BYTES) != header:
+            return 0
+        return stride if stride <= _MOST_GUESSED_BYTES else 0
+
+    def _peek(self, offset: int, size: int) -> bytes:
+        return self._files.read(self._number, offset, size)
+
+    def _next(self, most: int) -> Chunk | None:
+        return None if self._offset >= self._size else super()._next(most)
+
+    def _walk(self, most: int) -> tuple[Array, list[bytes]]:
+        if not self._stride:
+            found, fault = self._files.native.scan(self._number, self._offset, most)
+            if not found and fault.problem is not Problem.NONE:
+                raise self._files.error(self._number, fault)
+            return _spans(found), []
+        spans = np.empty((min(most, (self._size - self._offset) // self._stride), 4), np.int64)
+        _native.fill_spans(spans, self._offset, self._stride)
+        return spans, []
+
+
+class _Compressed(_Frames):
+    def __init__(
+        self,
+        files: RecordFiles,
+        number: int,
+        state: State | None,
+        lap: int,
+        check: Callable[[], None],
+        compression: str,
+    ) -> None:
+        super().__init__(files, number, state, lap, check)
+        self._compression = compression
+        self._stream = Inflated(functools.partial(files.read, number), compression)
+
+    def _peek(self, offset: int, size: int) -> bytes:
+        stream = self._stream
+        stream.cover(offset, size, self._check)
+        return stream.window[offset - stream.base : offset - stream.base + size]
+
+    def _walk(self, most: int) -> tuple[Array, list[bytes]]:
+        stream, offset = self._stream, self._offset
+        header = self._peek(offset, HEADER_BYTES)
+        length = int.from_bytes(header[:8], "little")
+        if len(header) == HEADER_BYTES and length <= _native.MAX_RECORD_BYTES and _native.header_is_intact(header):
+            stream.cover(offset, length + FRAME_BYTES, self._check)
+        return _spans(_native.walk(stream.window, offset - stream.base, most, stream.base)), [stream.window]
+
+    def _early_end(self) -> DataError | None:
+        if self._stream.damage is None:
+            return None
+        where = self._files.where(self._number, self._record, self._offset)
+        return faults.broken_stream(where, self._compression, self._stream.damage)

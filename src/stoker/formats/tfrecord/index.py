@@ -1,0 +1,142 @@
+"""Builds, keeps and loads the offsets of each file's records.
+
+An index file is `_HEADER`, then `count + 1` little-endian int64 offsets, or none if every record takes
+`stride` bytes. A stretch of damage is one entry, whose read reports it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import struct
+import warnings
+import zlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from stoker import _native
+from stoker.errors import PipelineError, StorageError
+from stoker.formats.tfrecord.files import RecordFiles
+from stoker.formats.tfrecord.framing import OFFSET, Spans, open_frames
+from stoker.runtime.ragged import Array
+from stoker.storage.atomic import replacing
+from stoker.storage.cache_folder import cache_folder
+
+MAGIC = b"STOKERIX"
+VERSION = 1
+# Magic, version, CRC32C of the offsets, count, stride, the data's stamp (four words), CRC32C of all that.
+_HEADER = struct.Struct("<8sIIqq4QI4x")
+# Offsets beyond this many bytes stay in their index files, and are read as they are needed.
+IN_MEMORY_BYTES = 16 << 20
+
+
+class _Entry(NamedTuple):
+    """The arguments of `_native.Index` for one file."""
+
+    records: int
+    size: int
+    stride: int = 0
+    offsets: bytes | None = None
+    stored: tuple[bytes, int, int] | None = None
+    stored_at: int = _HEADER.size
+
+
+class RecordIndex:
+    def __init__(self, files: RecordFiles, folder: str | None, check: Callable[[], None]) -> None:
+        self._files, self._folder, self._check = files, folder, check
+        self._home = folder or cache_folder("indexes")
+        self._room = IN_MEMORY_BYTES
+        self._warned = False
+        entries = [self._entry(number) for number in range(len(files.paths))]
+        self.counts = [entry.records for entry in entries]
+        self.count = sum(self.counts)
+        self._native = _native.Index(entries)
+
+    def locate(self, tags: Array) -> Spans:
+        """Turns positions into source ids, in place, and returns where those records lie."""
+        spans = np.empty((len(tags), 4), np.int64)
+        number = self._native.locate(tags, spans)
+        if number >= 0:
+            path = self._identify(number)[0]
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+            raise StorageError(
+                f"{path}: the index of {self._files.paths[number]} was damaged or removed while in use. "
+                "Make the dataset again, and it will be rebuilt."
+            )
+        return Spans(spans, [])
+
+    def _identify(self, number: int) -> tuple[str, tuple[int, ...]]:
+        """The index file's path, and a stamp that changes when the data do."""
+        path, version = self._files.paths[number], self._files.versions[number]
+        if self._folder is None:
+            stamp = tuple(field % 2**64 for field in version)
+            name = os.fsencode(os.path.realpath(path))
+            key = zlib.crc32(name) << 32 | _native.crc32c(name)
+        else:
+            # A folder of indexes travels with its data, so only their content can tell.
+            key = self._files.sample(number)
+            stamp = (version.size, key, 0, 0)
+        return os.path.join(self._home, f"{os.path.basename(path)[:50]}.{key:016x}.index"), stamp
+
+    def _entry(self, number: int) -> _Entry:
+        self._check()
+        size = self._files.versions[number].size
+        if not size:
+            return _Entry(0, 0)
+        path, stamp = self._identify(number)
+        entry = self._load(path, stamp, size) or self._build(number, path, stamp, size)
+        self._room -= len(entry.offsets or b"")
+        return entry
+
+    def _load(self, path: str, stamp: tuple[int, ...], size: int) -> _Entry | None:
+        try:
+            with open(path, "rb", buffering=0) as file:
+                header = file.read(_HEADER.size)
+                magic, version, offsets_crc, count, stride, *saved, crc = _HEADER.unpack(header)
+                if (magic, version, tuple(saved), crc) != (MAGIC, VERSION, stamp, _native.crc32c(header[:-8])):
+                    return None
+                if stride:
+                    return _Entry(count, size, stride)
+                status = os.fstat(file.fileno())
+                if status.st_size != _HEADER.size + 8 * (count + 1):
+                    return None
+                if status.st_size > self._room:
+                    return _Entry(count, size, stored=(os.fsencode(path), status.st_size, status.st_mtime_ns))
+                offsets = file.readall()
+                return _Entry(count, size, offsets=offsets) if _native.crc32c(offsets) == offsets_crc else None
+        except (OSError, struct.error):
+            return None
+
+    def _build(self, number: int, path: str, stamp: tuple[int, ...], size: int) -> _Entry:
+        if compression := self._files.compression(number):
+            raise PipelineError(
+                f"Random access needs plain files, but {self._files.paths[number]} is compressed with "
+                f"{compression}. Decompress it, pass buffer_size= to shuffle(), or cache() first."
+            )
+        frames, starts = open_frames(self._files, number, None, lap=0, guess=False, check=self._check), []
+        while chunk := frames.read(1 << 14):
+            assert isinstance(chunk.block, Spans)
+            starts.append(chunk.block.spans[:, OFFSET].copy())
+        offsets = np.concatenate([*starts, [size]])
+        sizes = np.diff(offsets)
+        stride = int(sizes[0]) if (sizes == sizes[0]).all() else 0
+        body = b"" if stride else offsets.tobytes()
+        fields = (MAGIC, VERSION, _native.crc32c(body), len(sizes), stride, *stamp)
+        self._save(path, _HEADER.pack(*fields, _native.crc32c(_HEADER.pack(*fields, 0)[:-8])) + body)
+        return self._load(path, stamp, size) or _Entry(len(sizes), size, stride, body or None)
+
+    def _save(self, path: str, data: bytes) -> None:
+        try:
+            with replacing([path], durable=False) as (draft,), open(draft, "wb") as file:
+                file.write(data)
+        except OSError as error:
+            if not self._warned:
+                self._warned = True
+                warnings.warn(
+                    f"The index cannot be kept in {self._home} ({error.strerror}), so each run will build it "
+                    "again. Set STOKER_CACHE_DIR, or pass index=, to name a folder that can be written.",
+                    stacklevel=1,
+                )

@@ -1,0 +1,181 @@
+"""Reads, verifies and parses a chunk of records in one native call, and wraps the result in arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from stoker import _native
+from stoker._native import Kind, Problem
+from stoker.errors import PipelineError
+from stoker.formats.tfrecord import faults
+from stoker.formats.tfrecord.encoding import encode_default
+from stoker.formats.tfrecord.features import BYTES, Column, Fixed, Ragged, Raw
+from stoker.formats.tfrecord.files import RecordFiles
+from stoker.formats.tfrecord.framing import OFFSET, Spans
+from stoker.runtime import nests, ragged
+from stoker.runtime.chunk import ORDINAL, SPLIT, Block, Chunk, Columns, Failure, Rows
+from stoker.runtime.ragged import Array
+
+_FLOAT32, _INT64 = np.dtype(np.float32), np.dtype(np.int64)
+_LAYOUTS = {Fixed: _native.Layout.FIXED, Ragged: _native.Layout.RAGGED, Raw: _native.Layout.RAW}
+
+
+class Parser:
+    """With no `columns`: every feature as stored if `parse`, and else each record's bytes."""
+
+    def __init__(self, columns: list[Column] | None, parse: bool) -> None:
+        self.columns, self.parse = columns or [], parse
+        self._schema = _native.Schema([_native_column(column) for column in columns]) if columns else None
+        self._layout = nests.Layout.of_dict([column.name for column in self.columns])
+        # The type and shape of each column that is used just as the native code wrote it.
+        self._plain = [_plain_form(column) for column in self.columns]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parser, (self.columns, self.parse)
+
+    @property
+    def gives_columns(self) -> bool:
+        return bool(self.columns) or not self.parse
+
+    def read(self, files: RecordFiles, chunk: Chunk, pool: _native.Pool, *, indexed: bool) -> Chunk:
+        spans = chunk.block
+        assert isinstance(spans, Spans)
+        buffers, found = _native.decode(
+            files.native, chunk.tags, spans.spans, spans.blocks, self._schema, self.parse, pool
+        )
+        report = _Report(files, chunk.tags, spans.spans, chunk.failures)
+        for fault in found:
+            report.fault(fault, self.columns, indexed)
+        block: Block
+        if self.columns:
+            block = Columns(self._layout, self._leaves(buffers, len(chunk), report), sum(map(len, buffers)))
+        elif self.parse:
+            block = Rows(list(_stored(buffers, report)))
+        else:
+            block = Columns(nests.Layout(), [_strings(*buffers)], len(buffers[0]) + 41 * len(chunk))
+        return Chunk(block, chunk.tags, report.failures)
+
+    def _leaves(self, buffers: list[_native.Buffer], rows: int, report: _Report) -> list[Any]:
+        return [
+            np.ndarray((rows, *form[1]), form[0], buffers[4 * number])
+            if form
+            else _leaf(self.columns[number], buffers[4 * number : 4 * number + 4], rows, report)
+            for number, form in enumerate(self._plain)
+        ]
+
+
+class _Report:
+    """Collects the failures of a chunk's rows."""
+
+    def __init__(self, files: RecordFiles, tags: Array, spans: Array, failures: dict[int, Failure]) -> None:
+        self._files, self._tags, self._spans, self.failures = files, tags, spans, failures
+
+    def where(self, row: int) -> faults.Where:
+        return self._files.where(
+            self._tags.item(row, SPLIT), self._tags.item(row, ORDINAL), self._spans.item(row, OFFSET)
+        )
+
+    def fault(self, fault: _native.Fault, columns: list[Column], indexed: bool) -> None:
+        row, problem = fault.row, fault.problem
+        if problem in (Problem.UNREADABLE, Problem.CHANGED):
+            failure = Failure(self._files.error(self._tags.item(row, SPLIT), fault), counts=False, fatal=True)
+        elif fault.column >= 0:
+            failure = Failure(faults.feature_error(self.where(row), fault, columns[fault.column]))
+        else:
+            error = faults.record_error(self.where(row), problem, fault.found)
+            failure = Failure(error, misread=problem in faults.FRAMING and not indexed)
+        self.failures[row] = failure
+
+
+def _native_column(column: Column) -> tuple[bytes, Kind, _native.Layout, _native.Place, int, bool, bytes | None]:
+    fallback = None
+    if isinstance(column.leaf, Fixed) and column.leaf.default is not None:
+        try:
+            fallback = encode_default(column.leaf)
+        except ValueError as error:
+            raise PipelineError(f'The default of feature "{column.name}" cannot be used: {error}.') from None
+    layout = _LAYOUTS[type(column.leaf)]
+    return column.key.encode(), column.kind, layout, column.place, column.count, column.optional, fallback
+
+
+def _plain_form(column: Column) -> tuple[np.dtype[Any], tuple[int, ...]] | None:
+    leaf = column.leaf
+    if column.stepped or isinstance(leaf, Ragged) or not column.count:
+        return None
+    as_stored = leaf.dtype.isnative if isinstance(leaf, Raw) else leaf.dtype in (_FLOAT32, _INT64)
+    return (leaf.dtype, leaf.shape) if as_stored else None
+
+
+def _view(buffer: _native.Buffer, dtype: np.dtype[Any]) -> Array:
+    return np.ndarray(len(buffer) // dtype.itemsize, dtype, buffer)
+
+
+def _strings(data: _native.Buffer, offsets: _native.Buffer) -> Array:
+    strings = _native.split_bytes(data, offsets)
+    return np.fromiter(strings, object, len(strings))
+
+
+def _leaf(column: Column, buffers: list[_native.Buffer], rows: int, report: _Report) -> Any:
+    leaf, lists, steps = column.leaf, _view(buffers[2], _INT64), _view(buffers[3], _INT64)
+    values: Any
+    if isinstance(leaf, Raw):
+        values = _view(buffers[0], leaf.dtype).astype(leaf.dtype.newbyteorder("="), copy=False)
+    elif leaf.dtype == BYTES:
+        values = _strings(buffers[0], buffers[1])
+    else:
+        stored = _view(buffers[0], _FLOAT32 if column.kind is Kind.FLOATS else _INT64)
+        values, lost = _cast(stored, leaf.dtype)
+        owners = np.searchsorted(lists, lost, "right") - 1 if isinstance(leaf, Ragged) else lost // (column.count or 1)
+        owners = np.searchsorted(steps, owners, "right") - 1 if column.stepped else owners
+        for row, first in zip(*np.unique(owners, return_index=True), strict=True) if len(lost) else ():
+            error = faults.range_error(report.where(row), column, stored[lost[first]])
+            report.failures.setdefault(int(row), Failure(error))
+    if isinstance(leaf, Ragged):
+        values = ragged.trusted(values, lists)
+    else:
+        values = values.reshape(steps[-1] if column.stepped else rows, *leaf.shape)
+    return ragged.trusted(values, steps) if column.stepped else values
+
+
+def _cast(stored: Array, dtype: np.dtype[Any]) -> tuple[Array, Array]:
+    """The values as `dtype`, and the places of those beyond its range."""
+    if stored.dtype == dtype:
+        return stored, np.empty(0, np.int64)
+    with np.errstate(over="ignore", invalid="ignore"):
+        values = stored.astype(dtype)
+    return values, np.flatnonzero(np.isinf(values) > np.isinf(stored) if dtype.kind == "f" else values != stored)
+
+
+def _stored(buffers: list[_native.Buffer], report: _Report) -> Iterator[dict[str, Any] | None]:
+    """See `stored_sink` in native/example.h for the buffers."""
+    floats, strings = _view(buffers[0], _FLOAT32), _strings(buffers[2], buffers[3])
+    pools = (floats, strings, floats, _view(buffers[1], _INT64))  # by Kind
+    lists = _view(buffers[4], _INT64).reshape(-1, 3).tolist()
+    entries = _view(buffers[5], _INT64).reshape(-1, 4).tolist()
+    start = 0
+    for row, stop in enumerate(_view(buffers[6], _INT64).tolist()):
+        features: dict[str, Any] = {}
+        stepped: dict[str, Any] = {}
+        try:
+            for key, is_list, first, last in entries[start:stop]:
+                if is_list:
+                    stepped[strings[key].decode()] = _stored_steps(lists[first:last], pools)
+                else:
+                    kind, begin, end = lists[first]
+                    features[strings[key].decode()] = pools[kind][begin:end]
+        except ValueError:
+            report.failures[row] = Failure(faults.record_error(report.where(row), Problem.MALFORMED))
+        yield features | {f"{name}/steps" if name in features else name: steps for name, steps in stepped.items()}
+        start = stop
+
+
+def _stored_steps(steps: list[list[int]], pools: tuple[Array, ...]) -> ragged.RaggedArray:
+    kinds = {kind for kind, _, _ in steps if kind}
+    if len(kinds) > 1:
+        raise ValueError("the steps of a feature list differ in kind")
+    pool = pools[max(kinds, default=0)]
+    values = pool[:0] if not kinds else np.concatenate([pool[begin:end] for kind, begin, end in steps if kind])
+    return ragged.trusted(values, ragged.offsets_of([end - begin for _, begin, end in steps]))

@@ -1,0 +1,134 @@
+"""One pass over a pipeline, as the consumer sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, Self
+
+import numpy as np
+
+from stoker.errors import StokerError
+from stoker.loader.state import Place
+from stoker.plan.node import Node, Scope
+from stoker.runtime.chunk import MARK, Chunk, Failure, Trail
+from stoker.runtime.cursor import Cursor, state_after
+from stoker.runtime.lifetime import Stopped
+from stoker.runtime.ragged import Array
+
+_ALL_THAT_IS_READY = 1 << 16
+
+
+class _Delivery:
+    """The chunk that is being handed out, without its values. One object, so that Ctrl-C cannot split an update."""
+
+    __slots__ = ("given", "marks", "trail")
+
+    def __init__(self, trail: Trail, marks: Array) -> None:
+        self.trail, self.marks, self.given = trail, marks, 0
+
+
+class Progress:
+    """How far the consumer has come in a pass. It outlives the pass, and holds none of its data."""
+
+    def __init__(self, start: Place) -> None:
+        self.start = start
+        self.delivery: _Delivery | None = None
+        self.counted = False  # it has given its second element, or its end
+        self.finished = False
+        self.open = True
+
+    def place(self) -> Place:
+        if self.finished:
+            return Place(self.start.epoch + 1)
+        delivery = self.delivery
+        if delivery is None:
+            return self.start
+        return Place(self.start.epoch, state_after(delivery.trail, delivery.marks, delivery.given))
+
+
+class Pass:
+    """The iterator. Its threads do not refer to it, so dropping it stops them."""
+
+    def __init__(self, root: Node, scope: Scope, progress: Progress, report: Callable[[Progress], None]) -> None:
+        self._root, self._scope, self._progress = root, scope, progress
+        self._report = report  # called for the first element, the second and the end
+        self._cursor: Cursor | None = None
+        self._delivery = _Delivery(lambda mark: {}, np.empty(0, np.int64))
+        self._rows: list[Any] = []
+        self._failure: Failure | None = None  # what comes after `_rows`
+        self._quick = 0  # rows below this need no bookkeeping
+        self._given = 0  # counts only to two
+        on_demand = scope.inline or any(node.inline for node in root.walk())
+        self._most = 1 if on_demand else _ALL_THAT_IS_READY
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        delivery = self._delivery
+        row = delivery.given
+        if row < self._quick and not self._scope.lifetime.stopped:
+            delivery.given = row + 1
+            return self._rows[row]
+        if self._progress.finished:
+            raise StopIteration
+        try:
+            return self._advance()
+        except Stopped:
+            self.close()
+            raise StokerError(
+                "This pass was closed, or failed, before its end. Iterate over an open loader to start another."
+            ) from None
+        except BaseException:
+            self.close()
+            raise
+
+    def _advance(self) -> Any:
+        self._scope.lifetime.check()
+        progress = self._progress
+        while self._delivery.given == len(self._rows):
+            if self._failure is not None:
+                raise self._failure.noted()
+            self._rows, self._quick = [], 0  # Frees the last batch before the next is waited for.
+            chunk = self._fetch()
+            if chunk is None:
+                progress.counted = progress.finished = True
+                self._report(progress)
+                raise StopIteration
+            self._accept(chunk)
+        delivery = self._delivery
+        element = self._rows[delivery.given]
+        delivery.given += 1
+        progress.delivery = delivery
+        if self._given < 2:
+            self._given += 1
+            progress.counted = self._given == 2
+            self._report(progress)
+        self._quick = len(self._rows) if progress.counted else 0
+        return element
+
+    def _fetch(self) -> Chunk | None:
+        start = perf_counter()
+        cursor = self._cursor = self._cursor or self._scope.open(self._root, self._progress.start.cursor)
+        chunk = cursor.read(self._most)
+        self._scope.resources.statistics.waited_seconds += perf_counter() - start
+        return chunk
+
+    def _accept(self, chunk: Chunk) -> None:
+        rows = chunk.block.rows()
+        if chunk.failures:
+            first = min(chunk.failures)
+            rows, self._failure = rows[:first], chunk.failures[first]
+        self._rows, self._delivery = rows, _Delivery(chunk.trail, chunk.tags[:, MARK])
+        self._scope.resources.statistics.delivered += len(rows)
+
+    def close(self) -> None:
+        """Stops the pass and frees what it holds. It may be called from any thread, and again."""
+        if self._progress.open:
+            self._progress.open = False
+            self._scope.lifetime.close()
+        self._cursor = None
+
+    def __del__(self) -> None:
+        self.close()

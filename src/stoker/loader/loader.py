@@ -1,0 +1,157 @@
+"""The loader: a pipeline with its settings, its epoch and its state."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from stoker import _native
+from stoker.errors import StokerError, whole_number
+from stoker.loader import state as saved
+from stoker.loader.iterator import Pass, Progress
+from stoker.machine import limits
+from stoker.plan.explain import explain
+from stoker.plan.node import Epochs, Node, Scope
+from stoker.plan.passes import plan
+from stoker.plan.signature import signature_of
+from stoker.runtime.lifetime import Lifetime
+from stoker.runtime.run import Resources, Settings, Skipped
+
+
+def new_resources(settings: Settings) -> Resources:
+    return Resources(settings, limits.cores(), limits.memory())
+
+
+def new_scope(resources: Resources, epoch: int) -> Scope:
+    return Scope(resources, Lifetime(), _native.mix(0, epoch), inline=resources.settings.executor == "inline")
+
+
+def one_pass(root: Node, settings: Settings, epochs: Epochs) -> Pass:
+    """A pass with no loader, as a plain `for` loop makes. `epochs` gives its epoch, and counts it."""
+    resources = new_resources(settings)
+    scope = new_scope(resources, epochs.next)
+    scope.lifetime.on_stop(resources.ledger.pool.close)
+
+    def report(progress: Progress) -> None:
+        if progress.counted:
+            epochs.next = max(epochs.next, progress.start.epoch + 1)
+
+    return Pass(plan(root.pinned()), scope, Progress(saved.Place(epochs.next)), report)
+
+
+class Loader:
+    """Runs a dataset. Each pass over it is the next epoch. Make one with `Dataset.loader`.
+
+    >>> import stoker
+    >>> numbers = stoker.range(6).batch(2)
+    >>> with numbers.loader() as loader:
+    ...     first = next(iter(loader))
+    ...     state = loader.state_dict()
+    >>> with numbers.loader() as loader:
+    ...     loader.load_state_dict(state)
+    ...     [batch.tolist() for batch in loader]
+    [[2, 3], [4, 5]]
+    """
+
+    def __init__(self, root: Node, settings: Settings) -> None:
+        self._written = self._root = root
+        self._resources = new_resources(settings)
+        self._plan: Node | None = None
+        self._signature: list[str] = []
+        self._next = saved.Place(0)  # where the next pass starts
+        self._latest: Progress | None = None  # the pass that the state describes
+        self._generation = 0  # rises when the user moves the loader, which earlier passes must not undo
+        self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
+        self._closed = False
+
+    def __iter__(self) -> Pass:
+        if self._closed:
+            raise StokerError("This loader is closed. Make another with `dataset.loader()`.")
+        generation = self._generation
+
+        def report(progress: Progress) -> None:
+            if generation != self._generation:
+                return
+            latest = self._latest
+            # A glance at the first element, in the middle of a pass, must not take over the state.
+            if progress.counted or not (latest and latest.counted and latest.open):
+                self._latest = progress
+            if progress.counted and progress.start.epoch >= self._next.epoch:
+                self._next = saved.Place(progress.start.epoch + 1)
+
+        root = self._planned()
+        started = Pass(root, new_scope(self._resources, self._next.epoch), Progress(self._next), report)
+        self._passes.add(started)
+        return started
+
+    def _planned(self) -> Node:
+        root = self._root.pinned()
+        if self._plan is None or root is not self._root:
+            self._root, self._plan = root, plan(root)
+            self._signature = signature_of(self._plan)
+        return self._plan
+
+    def __len__(self) -> int:
+        """The elements in a whole epoch."""
+        return known_length(self._root)
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the pass that is under way, or else of the next one."""
+        latest = self._latest
+        return latest.start.epoch if latest and latest.open and not latest.finished else self._next.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Picks the epoch of the next pass. Picking that of a state just loaded keeps its place."""
+        epoch = whole_number("epoch", epoch)
+        self._move(self._next if epoch == self._next.epoch else saved.Place(epoch))
+
+    def _move(self, place: saved.Place) -> None:
+        self._next, self._latest = place, None
+        self._generation += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the consumer has received, as plain JSON data. It works during a pass and after `close`."""
+        if self._plan is None:
+            self._planned()
+        return saved.save(self._latest.place() if self._latest else self._next, self._signature)
+
+    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Makes the next pass go on from `state`. After a `StateError` the loader is as it was."""
+        self._planned()
+        self._move(saved.load(state, self._signature))
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        """What `ignore_errors` has dropped, each once. It can be ahead of the consumer, by the prefetch."""
+        return list(self._resources.skipped.values())
+
+    def explain(self) -> str:
+        """The plan, with what each stage has cost so far."""
+        return explain(self._written, self._plan or self._planned(), self._resources)
+
+    def close(self) -> None:
+        """Stops every pass. It may be called from any thread, and again."""
+        self._closed = True
+        for running in list(self._passes):
+            running.close()
+        self._resources.ledger.pool.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def known_length(root: Node) -> int:
+    length = root.pinned().length()
+    if root.endless and length != 0:
+        raise TypeError("This dataset repeats for ever, so it has no length. Use take(n) to end it.")
+    if length is None:
+        raise TypeError("The length of this dataset is not known without reading it. Use count().")
+    return length

@@ -1,0 +1,214 @@
+"""`shuffle(n)`: each output is drawn from a buffer, and the next input takes its slot.
+
+The draws are a hash of their number, so a state need only say which rows wait in the buffer. Their slots
+can be computed, and restoring reads just those rows again.
+"""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import zlib
+
+import numpy as np
+
+from stoker import _native
+from stoker.operators.order import shuffle_label
+from stoker.operators.shelf import Shelf
+from stoker.plan.node import Epochs, Hints, Node, Scope, frozen
+from stoker.runtime.chunk import MARK, ORDINAL, Chunk, State, Trail, joined_trail, new_tags
+from stoker.runtime.cursor import Cursor, Wanted
+from stoker.runtime.ragged import Array
+
+
+@frozen
+class BufferedShuffle(Node):
+    size: int
+    seed: int
+    key: int
+    reshuffle: bool
+    counter: Epochs = dataclasses.field(default_factory=Epochs)
+
+    def label(self) -> str:
+        return shuffle_label(self.size, self.seed, self.reshuffle)
+
+    def length(self) -> int | None:
+        return self.parent.length()
+
+    @property
+    def epochs(self) -> Epochs | None:
+        return self.counter if self.reshuffle else None
+
+    @property
+    def pins_rows(self) -> bool:
+        return True
+
+    def hinted(self, hints: Hints) -> tuple[Node, Hints]:
+        mix_seed = (self.key, self.reshuffle) if self.size > 1 else None
+        return self, dataclasses.replace(hints, batch_size=1, mix_seed=mix_seed)
+
+    def open(self, scope: Scope, state: State | None) -> Cursor:
+        return _Shuffling(self, scope, state)
+
+
+class _History:
+    """The marks in the buffer after any number of draws since `draws`. Its lists only ever grow."""
+
+    def __init__(self, key: int, draws: int, marks: Array, firsts: list[int], trails: list[Trail]) -> None:
+        self.key, self.draws, self.marks = key, draws, marks
+        self.arrivals: list[Array] = []
+        self.firsts, self.trails = firsts, trails  # of each input chunk that may still have a row here
+
+    def record(self, chunk: Chunk) -> None:
+        self.trails.append(chunk.trail)
+        self.firsts.append(chunk.mark(0))
+
+    def marks_after(self, draws: int) -> Array:
+        marks = self.marks.copy()
+        if draws > self.draws:
+            arrivals = np.concatenate(self.arrivals[:])[: draws - self.draws]
+            _native.exchange([marks], [arrivals], len(marks), len(arrivals), self.key, self.draws)
+        return marks
+
+    def restarted(self, draws: int) -> _History:
+        marks = self.marks_after(draws)
+        kept = max(int(np.searchsorted(self.firsts, marks[marks >= 0].min(initial=1 << 62), "right")) - 1, 0)
+        return _History(self.key, draws, marks, self.firsts[kept:], self.trails[kept:])
+
+    def trail(self, total_draws: int) -> Trail:
+        def state(emitted: int) -> State:
+            draws, slots = min(emitted, total_draws), len(self.marks)
+            marks = self.marks_after(draws)
+            waiting = _waiting_slots(self.key, slots, draws, emitted - draws)
+            held = marks[waiting]
+            present = held[held >= 0]
+            return {
+                "emitted": emitted,
+                "draws": draws,
+                "slots": slots,
+                "held": _encode(present),
+                "gaps": np.flatnonzero(held < 0).tolist(),
+                "input": joined_trail(self.firsts, self.trails)(int(present[0])) if len(present) else None,
+            }
+
+        return state
+
+
+def _drain_order(key: int, slots: int, start: int, stop: int) -> Array:
+    tags = new_tags(stop - start, 0, start, 0)
+    _native.permute(tags, slots, _native.mix(key, -1), False)
+    return tags[:, ORDINAL]
+
+
+def _waiting_slots(key: int, slots: int, draws: int, drained: int) -> Array:
+    """The slots that are still full, in the order that their rows came."""
+    arrival = np.empty(slots, np.int64)
+    _native.occupants(arrival, key, draws)
+    waiting = _drain_order(key, slots, drained, slots) if drained else np.arange(slots)
+    order: Array = waiting[np.argsort(arrival[waiting])]
+    return order
+
+
+def _encode(marks: Array) -> str:
+    """Rising numbers as text: their steps, byte plane by byte plane, compressed. About 3 bits each."""
+    planes = np.diff(marks, prepend=0).astype("<i8").view(np.uint8).reshape(-1, 8).T
+    return base64.b64encode(zlib.compress(planes.tobytes())).decode()
+
+
+def _decode(text: str) -> Array:
+    planes = np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8).reshape(8, -1)
+    return np.cumsum(planes.T.copy().view("<i8"))
+
+
+class _Shuffling(Cursor):
+    def __init__(self, node: BufferedShuffle, scope: Scope, state: State | None) -> None:
+        self._node, self._scope, self._state = node, scope.child(), state
+        self._key = _native.mix(node.key, scope.lap) if node.reshuffle else node.key
+        self._account = scope.resources.ledger.account(self._scope.lifetime)
+        self._shelf = Shelf(node.size)
+        self._history = _History(self._key, 0, np.empty(0, np.int64), [], [])
+        self._source: Cursor | None = None
+        self._emitted = self._draws = 0
+        self._started = False
+        # Slots whose row did not come back on resuming, as when a filter has been mended.
+        self._has_gaps = False
+
+    def _next(self, most: int) -> Chunk | None:
+        if not self._started:
+            self._started = True
+            self._restore(self._state) if self._state else self._fill()
+        chunk = self._read(most) if self._shelf.filled == self._node.size else None
+        out = self._drain(most) if chunk is None else self._exchange(chunk)
+        if out is None:
+            self._scope.lifetime.stop()
+            return None
+        present = out.tags[:, MARK] >= 0 if self._has_gaps else None
+        _native.set_marks(out.tags, 0, self._emitted, 1)
+        self._emitted += len(out)
+        out.trail = self._history.trail(self._draws)
+        return out if present is None else out.where(present)
+
+    def _read(self, most: int) -> Chunk | None:
+        self._scope.lifetime.check()
+        return self._source.read(min(most, self._chunk_rows())) if self._source else None
+
+    def _chunk_rows(self) -> int:
+        row_bytes = self._shelf.row_bytes
+        return max(int(self._scope.resources.ledger.chunk_bytes / row_bytes), 1) if row_bytes else 1
+
+    def _charge(self) -> None:
+        needed = int(self._shelf.filled * self._shelf.row_bytes)
+        what = f"{self._node.label()}, with {self._shelf.filled:,} elements in its buffer,"
+        self._account.require(needed, what, "use a smaller buffer, or shuffle() on a source with random access")
+
+    def _fill(self) -> None:
+        self._source, shelf, marks = self._scope.open(self._node.parent, None), self._shelf, []
+        while shelf.filled < shelf.slots and (chunk := self._read(shelf.slots - shelf.filled)):
+            self._history.record(chunk)
+            marks.append(chunk.marks())
+            shelf.put(chunk, np.arange(shelf.filled, shelf.filled + len(chunk)))
+            self._charge()
+        if marks:
+            self._history.marks = np.concatenate(marks)
+
+    def _restore(self, state: State) -> None:
+        self._emitted, self._draws = state["emitted"], state["draws"]
+        held, count = _decode(state["held"]), state["slots"]
+        slots = np.delete(_waiting_slots(self._key, count, self._draws, self._emitted - self._draws), state["gaps"])
+        history = self._history = _History(self._key, self._draws, np.full(count, -1), [], [])
+        if len(held):
+            source = self._source = self._scope.open(self._node.parent, state["input"], Wanted(held))
+            done = 0
+            while done < len(held) and (chunk := self._read(len(held) - done)):
+                within = int(np.searchsorted(chunk.marks(), held[-1], "right"))
+                chunk = source.keep(chunk, within)
+                if not within:
+                    break
+                places = np.searchsorted(held, chunk.marks())
+                history.record(chunk)
+                history.marks[slots[places]] = held[places]
+                self._shelf.put(chunk, slots[places])
+                done = int(places[-1]) + 1
+        gaps = np.flatnonzero(history.marks < 0)
+        self._has_gaps = len(gaps) > self._emitted - self._draws
+        self._shelf.leave_empty(gaps)
+        self._charge()
+        if self._emitted > self._draws:
+            self._source = None
+
+    def _exchange(self, chunk: Chunk) -> Chunk:
+        if self._draws - self._history.draws >= self._node.size + 4096:
+            self._history = self._history.restarted(self._draws)
+        self._history.record(chunk)
+        self._history.arrivals.append(chunk.marks())
+        out = self._shelf.exchange(chunk, self._key, self._draws)
+        self._draws += len(out)
+        self._charge()
+        return out
+
+    def _drain(self, most: int) -> Chunk | None:
+        slots, drained = len(self._history.marks), self._emitted - self._draws
+        stop = min(drained + min(most, self._chunk_rows()), slots)
+        if drained == stop or not self._shelf.filled:
+            return None
+        return self._shelf.take(_drain_order(self._key, slots, drained, stop))

@@ -1,0 +1,109 @@
+"""Stacks a list of elements into one nest of arrays."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from stoker import _native
+from stoker.errors import DataError
+from stoker.runtime import memory, nests, ragged
+from stoker.runtime.ragged import Array
+
+_NUMBERS = (bool, int, float, complex, np.number, np.bool_, np.datetime64)
+
+
+def collate(rows: list[Any], pool: _native.Pool, path: str = "element") -> Any:
+    first = rows[0]
+    if type(first) is int or type(first) is float:
+        numbers = np.empty(len(rows), type(first))
+        if _native.pack_numbers(rows, 0, numbers):
+            return numbers
+    kinds = set(map(type, rows))
+    branch = nests.branch_of(first)
+    if branch is not None or len(kinds) > 1:
+        _check_nests(rows, kinds, branch, path)
+    if branch is None:
+        return _stack(rows, kinds, pool, path)
+    return branch.build([collate(branch.children(rows, key), pool, f"{path}[{key!r}]") for key in branch.keys])
+
+
+def _check_nests(rows: list[Any], kinds: set[type], branch: nests.Branch | None, path: str) -> None:
+    first = rows[0]
+    if kinds == {dict}:
+        keys = first.keys()
+        if all(row.keys() == keys for row in rows):
+            return
+    elif kinds == {tuple} and len(set(map(len, rows))) == 1:
+        return
+    for number, row in enumerate(rows):
+        other = nests.branch_of(row)
+        if other != branch and not (other and branch and other.kind is branch.kind and {*other.keys} == {*branch.keys}):
+            raise DataError(
+                f"Cannot batch: {path} is {_shown(first, branch)} in row 0 of the batch, but {_shown(row, other)} "
+                f"in row {number}. Map every element to the same structure first."
+            )
+
+
+def _shown(value: Any, branch: nests.Branch | None) -> str:
+    name = type(value).__name__
+    if branch is None:
+        return f"a single {name}"
+    return f"a {name} of {len(value)}" if isinstance(value, tuple) else f"a {name} with {list(branch.keys)}"
+
+
+def _stack(rows: list[Any], kinds: set[type], pool: _native.Pool, path: str) -> Any:
+    if all(issubclass(kind, _NUMBERS) for kind in kinds):
+        return _numbers(rows)
+    if ragged.is_row(rows[0]) and all(map(ragged.is_row, rows)):
+        return ragged.from_rows(rows)
+    arrays = rows if kinds == {np.ndarray} else [_as_array(row) for row in rows]
+    if arrays is not rows and any(array is None for array in arrays):
+        return np.fromiter(rows, object, len(rows))
+    shape, dtype = arrays[0].shape, arrays[0].dtype
+    plain = dtype.kind in "biufc"
+    for number, array in enumerate(arrays):
+        if array.shape != shape:
+            raise DataError(
+                f"Cannot batch: {path} has shape {shape} in row 0 of the batch, but {array.shape} in row "
+                f"{number}. Use padded_batch, or map the elements to one shape first."
+            )
+        plain = plain and array.dtype == dtype and array.flags.c_contiguous
+    if not plain:
+        stacked = np.stack(arrays)
+        return stacked.astype(object) if stacked.dtype.kind in "SUT" else stacked
+    out = memory.empty(pool, (len(arrays), *shape), dtype)
+    _native.join_into(arrays, out)
+    return out
+
+
+def _numbers(values: list[Any]) -> Array:
+    array = np.array(values)
+    if array.dtype.kind == "f" and all(isinstance(value, int | np.integer) for value in values):
+        # NumPy turns a mix of int64 and uint64 into float64, which would round hashes and ids.
+        integers = [int(value) for value in values]
+        return np.array(integers, np.uint64 if min(integers) >= 0 else object)
+    return array
+
+
+def _as_array(value: Any) -> Any:
+    """None for what should stay an object."""
+    if isinstance(value, str | bytes):
+        return None
+    if isinstance(value, list):
+        inner: Any = value
+        while isinstance(inner, list) and inner:
+            inner = inner[0]
+        if not isinstance(inner, (*_NUMBERS, np.ndarray, list)):
+            return None
+        try:
+            array = np.array(value)
+        except ValueError:
+            return None
+        return array if array.dtype.kind in "biufc" else None
+    if nests.is_tensor(value):
+        return value.numpy(force=True)
+    if isinstance(value, _NUMBERS) or hasattr(type(value), "__array__") or hasattr(type(value), "__array_interface__"):
+        return np.asarray(value)
+    return None

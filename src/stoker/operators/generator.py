@@ -1,0 +1,142 @@
+"""The source that runs a user's generator."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from stoker.errors import StateError
+from stoker.operators.calling import name_of
+from stoker.plan.node import Node, Scope, frozen
+from stoker.runtime import nests
+from stoker.runtime.chunk import Chunk, Rows, State, new_tags
+from stoker.runtime.cursor import Cursor
+from stoker.runtime.lifetime import Lifetime, Signal
+
+_END = object()
+_MOST_ROWS = 4096
+
+
+@frozen
+class FromGenerator(Node):
+    function: Callable[[], Iterable[Any]]
+
+    def label(self) -> str:
+        return f"from_generator({name_of(self.function)})"
+
+    def signature(self, rows_pinned: bool) -> str | None:
+        return "from_generator"
+
+    def describe(self, split: int, ordinal: int) -> str:
+        return f"element {ordinal} of {self.label()}"
+
+    def open(self, scope: Scope, state: State | None) -> Cursor:
+        position = state["position"] if state else 0
+        scope = scope.child()
+        return (_OnDemand if scope.inline else _Ahead)(self, scope, position)
+
+    def elements(self, start: int, lifetime: Lifetime) -> Iterator[Any]:
+        """Copies of what the generator yields, since it may fill the same array or dict again."""
+        position = 0
+        try:
+            for element in self.function():
+                if position >= start:
+                    yield nests.snapshot(element)
+                else:
+                    lifetime.check()
+                position += 1
+        except Exception as error:
+            error.add_note(f"Raised in {self.label()}, for element {position}.")
+            raise
+        if position < start:
+            raise StateError(
+                f"The state was saved after {start} elements of {self.label()}, which now ends after "
+                f"{position}. A generator resumes by replay, so it must yield the same elements each time."
+            )
+
+
+class _Generated(Cursor):
+    """A generator cannot go on after it raises, so its error ends the pass even under ignore_errors."""
+
+    def __init__(self, node: FromGenerator, scope: Scope, position: int) -> None:
+        self._node, self._scope, self._position = node, scope, position
+        self._elements = node.elements(position, scope.lifetime)
+        self._error: BaseException | None = None
+
+    def _chunk(self, rows: list[Any]) -> Chunk | None:
+        if not rows:
+            self._scope.lifetime.stop()
+            if self._error is not None:
+                raise self._error
+            return None
+        tags = new_tags(len(rows), 0, self._position, self._scope.lap)
+        self._position += len(rows)
+        return Chunk(Rows(rows), tags, trail=_trail)
+
+
+def _trail(mark: int) -> State:
+    return {"position": mark}
+
+
+class _OnDemand(_Generated):
+    def _next(self, most: int) -> Chunk | None:
+        rows: list[Any] = []
+        try:
+            rows.extend(islice(self._elements, most))
+        except Exception as error:
+            self._error = error
+        return self._chunk(rows)
+
+
+class _Ahead(_Generated):
+    """Runs the generator on one thread of its own. A read takes what is there, so that elements are never
+    held back by a generator that blocks for the next."""
+
+    def __init__(self, node: FromGenerator, scope: Scope, position: int) -> None:
+        super().__init__(node, scope, position)
+        self._queue: deque[Any] = deque()
+        self._limit = 0
+        self._filled, self._emptied = Signal(), Signal()
+        self._account = scope.resources.ledger.account(scope.lifetime)
+        scope.lifetime.on_stop(self._filled.notify)
+        scope.lifetime.on_stop(self._emptied.notify)
+
+    def _next(self, most: int) -> Chunk | None:
+        queue, lifetime = self._queue, self._scope.lifetime
+        started, self._limit = self._limit > 0, min(max(most, 2), _MOST_ROWS)
+        if not started:
+            lifetime.spawn(self._node.label(), self._produce)
+        self._emptied.notify()
+        while not queue:
+            lifetime.check()
+            self._filled.wait()
+        count = len(queue)
+        count -= queue[count - 1] is _END
+        rows = [queue.popleft() for _ in range(min(count, most))]
+        self._emptied.notify()
+        return self._chunk(rows)
+
+    def _produce(self) -> None:
+        queue, stopped = self._queue, self._scope.lifetime.stopped
+        most_bytes = self._scope.resources.ledger.chunk_bytes
+        size = 0
+        try:
+            for element in self._elements:
+                size += nests.size_of(element)
+                queue.append(element)
+                if len(queue) <= 1:
+                    self._filled.notify()
+                if len(queue) >= self._limit or size >= most_bytes:
+                    self._account.adjust(size - self._account.held)
+                    while queue and not stopped:
+                        self._emptied.wait()
+                    size = 0
+                if stopped:
+                    break
+        except BaseException as error:
+            self._error = error
+        del self._elements  # Runs the generator's `finally` here, on the thread that it has always had.
+        queue.append(_END)
+        self._filled.notify()

@@ -1,0 +1,64 @@
+"""`ignore_errors`: drops failed rows and lists them."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from stoker.plan.node import Hints, Node, Scope, frozen
+from stoker.runtime.chunk import Chunk, State, Trail
+from stoker.runtime.cursor import Cursor, Wanted
+
+
+@frozen
+class IgnoreErrors(Node):
+    max_errors: int | None
+
+    def label(self) -> str:
+        return "ignore_errors()" if self.max_errors is None else f"ignore_errors(max_errors={self.max_errors})"
+
+    def signature(self, rows_pinned: bool) -> str | None:
+        return None if self.max_errors is None else "ignore_errors with a limit"
+
+    def hinted(self, hints: Hints) -> tuple[Node, Hints]:
+        return self, dataclasses.replace(hints, drop_errors=self.over)
+
+    def open(self, scope: Scope, state: State | None) -> Cursor:
+        if self.max_errors is None or state is None:
+            return _Ignoring(self, scope, scope.open(self.parent, state), 0)
+        return _Ignoring(self, scope, scope.open(self.parent, state["input"]), state["errors"])
+
+    def reopen(self, scope: Scope, state: State | None, wanted: Wanted) -> Cursor:
+        if self.max_errors is not None:  # Its count needs every row.
+            return super().reopen(scope, state, wanted)
+        return scope.metered(self, _Ignoring(self, scope, scope.open(self.parent, state, wanted), 0))
+
+
+class _Ignoring(Cursor):
+    def __init__(self, node: IgnoreErrors, scope: Scope, source: Cursor, errors: int) -> None:
+        self._limit, self._scope, self._source, self._errors = node.max_errors, scope, source, errors
+
+    def _next(self, most: int) -> Chunk | None:
+        self._scope.lifetime.check()
+        chunk = self._source.read(most)
+        if chunk is None:
+            return None
+        before, dropped = self._errors, []
+        for row, failure in sorted(chunk.failures.items()):
+            if failure.fatal:
+                continue
+            if self._limit is not None and self._errors >= self._limit:
+                failure.noted().add_note(f"ignore_errors(max_errors={self._limit}) has reached its limit.")
+                chunk.failures[row] = dataclasses.replace(failure, counts=False, fatal=True)
+                continue
+            self._scope.resources.skip(failure)
+            self._errors += 1
+            dropped.append(row)
+        if self._limit is not None:
+            chunk.trail = _counting_trail(before, [chunk.mark(row) for row in dropped], chunk.trail)
+        return chunk.without(dropped)
+
+
+def _counting_trail(before: int, dropped: list[int], inner: Trail) -> Trail:
+    return lambda mark: {"errors": before + int(np.searchsorted(dropped, mark)), "input": inner(mark)}

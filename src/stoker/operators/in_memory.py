@@ -1,0 +1,158 @@
+"""Sources with random access that need no format: integers, sequences and arrays."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import zlib
+from typing import Any
+
+import numpy as np
+
+from stoker.errors import PipelineError
+from stoker.operators.calling import call_each
+from stoker.plan.node import Node, frozen
+from stoker.runtime import exclusive, memory, nests
+from stoker.runtime.chunk import ORDINAL, Chunk, Columns, Integers
+from stoker.runtime.ragged import Array, RaggedArray
+from stoker.runtime.run import Context
+
+
+@frozen
+class Table(Node):
+    """A source whose rows can be fetched in any order."""
+
+    count: int
+
+    def length(self) -> int | None:
+        return self.count
+
+    def obstacle(self) -> str | None:
+        return None
+
+    def describe(self, split: int, ordinal: int) -> str:
+        return f"element {ordinal} of {self.label()}"
+
+    @property
+    def gathers(self) -> bool:
+        return True
+
+
+@frozen
+class Range(Table):
+    values: range
+
+    def label(self) -> str:
+        values = self.values
+        if values.step != 1:
+            return f"range({values.start}, {values.stop}, {values.step})"
+        return f"range({values.start}, {values.stop})" if values.start else f"range({values.stop})"
+
+    def gather(self, tags: Array, context: Context) -> Chunk:
+        numbers = tags[:, ORDINAL] * self.values.step
+        if self.values.start:
+            numbers += self.values.start
+        return Chunk(Integers(nests.Layout(), [numbers], numbers.nbytes), tags)
+
+
+@frozen
+class FromSequence(Table):
+    items: Any
+    turnstile: exclusive.Turnstile
+
+    def label(self) -> str:
+        return f"from_sequence({type(self.items).__name__} of {self.count})"
+
+    def signature(self, rows_pinned: bool) -> str | None:
+        return f"from_sequence({self.count} elements)"
+
+    @property
+    def python(self) -> bool:
+        return True
+
+    def pinned(self) -> Node:
+        count = len(self.items)
+        return self if count == self.count else dataclasses.replace(self, count=count)
+
+    def gather(self, tags: Array, context: Context) -> Chunk:
+        chunk = Chunk(Integers(nests.Layout(), [tags[:, ORDINAL]]), tags)
+        return call_each(self.items.__getitem__, chunk, self.label(), self.turnstile, context)
+
+
+@frozen
+class ListFiles(Table):
+    paths: Array
+
+    def label(self) -> str:
+        return f"list_files({self.count} files)"
+
+    def signature(self, rows_pinned: bool) -> str | None:
+        names = os.fsencode("/".join(map(os.path.basename, self.paths)))
+        return f"list_files({self.count} files, names {zlib.crc32(names):08x})"
+
+    def describe(self, split: int, ordinal: int) -> str:
+        return f"element {ordinal} of list_files, {self.paths[ordinal]}"
+
+    def gather(self, tags: Array, context: Context) -> Chunk:
+        return Chunk(Columns(nests.Layout(), [self.paths[tags[:, ORDINAL]]]), tags)
+
+
+@frozen
+class FromArrays(Table):
+    layout: nests.Layout
+    leaves: list[Any]
+
+    @staticmethod
+    def of(tree: Any) -> FromArrays:
+        layout, given = nests.flatten(tree)
+        if not given:
+            raise PipelineError("from_arrays was given no arrays. Pass an array, or a dict or tuple of them.")
+        paths = layout.paths("tree")
+        leaves = [_as_column(leaf, path) for leaf, path in zip(given, paths, strict=True)]
+        for leaf, path in zip(leaves, paths, strict=True):
+            if len(leaf) != len(leaves[0]):
+                raise PipelineError(
+                    f"from_arrays needs arrays of one length, but {paths[0]} has {len(leaves[0])} rows "
+                    f"and {path} has {len(leaf)}."
+                )
+        return FromArrays((), len(leaves[0]), layout, leaves)
+
+    def label(self) -> str:
+        return f"from_arrays({self.count} rows)"
+
+    def signature(self, rows_pinned: bool) -> str | None:
+        forms = (f"{leaf.dtype}{list(getattr(leaf, 'shape', ())[1:])}" for leaf in self.leaves)
+        return f"from_arrays({self.count} rows of {', '.join(sorted(forms))})"
+
+    @property
+    def reads_data(self) -> bool:
+        return True
+
+    def gather(self, tags: Array, context: Context) -> Chunk:
+        rows = tags[:, ORDINAL].copy()
+        return Chunk(Columns(self.layout, [_copy_rows(leaf, rows, context) for leaf in self.leaves]), tags)
+
+
+def _as_column(leaf: Any, path: str) -> Any:
+    if isinstance(leaf, RaggedArray):
+        return leaf
+    if isinstance(leaf, list) and leaf and isinstance(leaf[0], str | bytes):
+        return np.fromiter(leaf, object, len(leaf))  # NumPy's own strings would lose trailing zeros.
+    try:
+        array = np.asarray(leaf.detach() if nests.is_tensor(leaf) else leaf)
+    except (ValueError, TypeError) as error:
+        raise PipelineError(f"{path} is no array ({error}). Use from_sequence for rows that differ.") from None
+    if not array.ndim:
+        raise PipelineError(f"{path} is a single {type(leaf).__name__}, with no rows. Give it a first axis.")
+    return array
+
+
+def _copy_rows(leaf: Any, rows: Array, context: Context) -> Any:
+    if isinstance(leaf, RaggedArray):
+        return leaf[rows]
+    if leaf.dtype.kind in "SUT":
+        return leaf[rows].astype(object)
+    if not leaf.flags.c_contiguous or not leaf.flags.aligned:
+        return np.ascontiguousarray(leaf[rows])  # take() would copy the whole array first.
+    out = memory.empty(context.pool, (len(rows), *leaf.shape[1:]), leaf.dtype)
+    return leaf.take(rows, axis=0, out=out, mode="clip")  # Any other mode goes through a buffer.

@@ -1,0 +1,1 @@
+"""A pipeline as frozen data: the contract of a node, the passes that rewrite nodes, and their display."""

@@ -1,0 +1,202 @@
+"""What every node of a plan declares, and how one is opened."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+
+from stoker.runtime.chunk import Chunk, State
+from stoker.runtime.cursor import Cursor, Only, Wanted
+from stoker.runtime.lifetime import Lifetime
+from stoker.runtime.ragged import Array
+from stoker.runtime.run import Context, Resources
+
+# The length of what repeats for ever. Positions never come near it.
+ENDLESS = 1 << 62
+
+T = TypeVar("T")
+
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+def frozen(cls: type[T]) -> type[T]:
+    """Parts of a plan never change, and are compared by identity: they hold users' functions and arrays."""
+    return dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+
+
+class Epochs:
+    """The next epoch of a plain `for` loop. The last random stage keeps it, and rewrites of it share it."""
+
+    def __init__(self) -> None:
+        self.next = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Hints:
+    """What the operators after a node would like of it."""
+
+    batch_size: int = 1  # make chunks that are whole batches
+    mix_seed: tuple[int, bool] | None = None  # mix the files by this key, and whether anew in each lap
+    drop_errors: Callable[[Node], Node] | None = None  # apply this to rows before grouping them
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    """Where a node is opened."""
+
+    resources: Resources
+    lifetime: Lifetime
+    lap: int
+    inline: bool = False  # start no threads
+    careful: bool = False  # do not guess where records lie
+
+    def open(self, node: Node, state: State | None, wanted: Wanted | None = None) -> Cursor:
+        return node.reopen(self, state, wanted) if wanted else self.metered(node, node.open(self, state))
+
+    def metered(self, node: Node, cursor: Cursor) -> Cursor:
+        cursor.meter = cursor.meter or self.resources.statistics.meter(node)
+        return cursor
+
+    def child(self, **changes: Any) -> Scope:
+        """A scope whose threads can be stopped before the pass ends."""
+        return dataclasses.replace(self, lifetime=Lifetime(self.lifetime), **changes)
+
+    def context(self, *, unguarded: bool = False) -> Context:
+        return Context(self.resources.ledger.pool, self.resources.statistics, self.lifetime, unguarded)
+
+
+@frozen
+class Node:
+    """A source or an operator. The defaults are those of an operator that sees its input as a stream."""
+
+    parents: tuple[Node, ...]
+    shown: ClassVar[bool] = True  # by explain()
+
+    @property
+    def parent(self) -> Node:
+        return self.parents[0]
+
+    def over(self, *parents: Node) -> Self:
+        return self if parents == self.parents else dataclasses.replace(self, parents=parents)
+
+    def walk(self) -> Iterator[Node]:
+        """This node, then all that it reads from."""
+        yield self
+        for parent in self.parents:
+            yield from parent.walk()
+
+    # What it is.
+
+    def label(self) -> str:
+        """The call that made it."""
+        raise NotImplementedError
+
+    def signature(self, rows_pinned: bool) -> str | None:
+        """What must be the same for a saved state to fit. `rows_pinned`: the state names rows of its output."""
+        return self.label()
+
+    def describe(self, split: int, ordinal: int) -> str:
+        """Names the element with this source id."""
+        return self.parent.describe(split, ordinal)
+
+    def length(self) -> int | None:
+        """None where it would take a scan."""
+        return None
+
+    def obstacle(self) -> str | None:
+        """Why there is no random access, or None if there is."""
+        return f"{self.label()} gives a stream"
+
+    @property
+    def endless(self) -> bool:
+        return any(parent.endless for parent in self.parents)
+
+    @property
+    def epochs(self) -> Epochs | None:
+        """Set on a random stage."""
+        return None
+
+    # Which rewrites may cross it.
+
+    @property
+    def picks_positions(self) -> bool:
+        """It chooses rows by their place alone, so it can run before work that is done row by row."""
+        return False
+
+    @property
+    def row_by_row(self) -> bool:
+        """It makes each row from the row at the same place, and from nothing else."""
+        return False
+
+    @property
+    def pins_rows(self) -> bool:
+        """Its state names rows of its input."""
+        return False
+
+    @property
+    def gathers(self) -> bool:
+        """It is best read by position."""
+        return False
+
+    @property
+    def inline(self) -> bool:
+        """It holds a function that must run in order, on the consumer's thread."""
+        return False
+
+    @property
+    def python(self) -> bool:
+        """Its `gather` runs Python code for each row."""
+        return False
+
+    @property
+    def reads_data(self) -> bool:
+        """Its `gather` reads or copies data, mostly without the GIL."""
+        return False
+
+    @property
+    def buffered(self) -> bool:
+        """Its rows are made ahead on other threads, so that reading them costs next to nothing."""
+        return False
+
+    @property
+    def granule(self) -> int:
+        """Its chunks are columns, and multiples of this many rows."""
+        return 1
+
+    def pinned(self) -> Node:
+        """This node over its data as they are now, or itself if nothing has changed."""
+        return self.over(*(parent.pinned() for parent in self.parents))
+
+    def indexed(self) -> Node:
+        """This node with random access, where that takes an index."""
+        return self.over(*(parent.indexed() for parent in self.parents))
+
+    def hinted(self, hints: Hints) -> tuple[Node, Hints]:
+        """This node once it has acted on the hints, and the hints for its parents."""
+        return self, Hints()
+
+    def lowered(self, batch_size: int) -> Node:
+        """This node in terms of stages, given lowered parents and the size of the batches it will be cut into."""
+        return self
+
+    # How it runs.
+
+    def prepare(self, scope: Scope) -> None:
+        """Does any slow work that `length` and `gather` need, in a way that closing the pass can interrupt."""
+
+    def open(self, scope: Scope, state: State | None) -> Cursor:
+        """Starts at the beginning, or at a state from the trail of one of its chunks."""
+        raise NotImplementedError
+
+    def reopen(self, scope: Scope, state: State | None, wanted: Wanted) -> Cursor:
+        """Opens to read some rows again. A node that keeps its input's marks can pass `wanted` on."""
+        return Only(scope.open(self, state), wanted)
+
+    def gather(self, tags: Array, context: Context) -> Chunk:
+        """The rows at the positions in the ORDINAL column. It is pure, and may overwrite `tags`."""
+        raise NotImplementedError
+
+
+def count_upstream(node: Node, test: Callable[[Node], bool]) -> int:
+    """Tells a random stage from others like it, in a way that adding other operators does not disturb."""
+    return sum(map(test, node.walk()))

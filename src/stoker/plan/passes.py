@@ -1,0 +1,78 @@
+"""The rewrites that turn a pipeline into stages. None changes which elements come, or their order."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from stoker.plan.node import Hints, Node
+from stoker.plan.positions import by_position
+from stoker.plan.stage import Stage
+from stoker.plan.step import Overrides, Work
+
+_NO_HINTS = Hints()
+
+
+def plan(root: Node) -> Node:
+    for rewrite in (pick_rows_first, pass_hints_on, lower, fuse, place, prefetch):
+        root = rewrite(root)
+    return root
+
+
+def pick_rows_first(node: Node) -> Node:
+    """Moves shuffle, repeat, skip, take and shard ahead of maps, so that they compose and nothing is
+    computed only to be dropped."""
+    return _sink(node.over(*map(pick_rows_first, node.parents)))
+
+
+def _sink(node: Node) -> Node:
+    if node.picks_positions and node.parent.row_by_row:
+        return node.parent.over(_sink(node.over(*node.parent.parents)))
+    return node
+
+
+def pass_hints_on(node: Node, hints: Hints = _NO_HINTS) -> Node:
+    """Tells each node what comes after it: a batch, a shuffle that wants files mixed, or ignore_errors."""
+    node, hints = node.hinted(hints)
+    return node.over(*(pass_hints_on(parent, hints) for parent in node.parents))
+
+
+def lower(node: Node, hints: Hints = _NO_HINTS) -> Node:
+    """Collapses each run of operators with random access into one step, and gives every step a stage."""
+    if node.gathers:
+        return by_position(node, hints.batch_size)
+    passed = Hints(node.hinted(hints)[1].batch_size)
+    return node.over(*(lower(parent, passed) for parent in node.parents)).lowered(hints.batch_size)
+
+
+def fuse(node: Node) -> Node:
+    """Joins neighbouring stages into one task.
+
+    Native reading stays apart from Python functions: it gains from more threads where they would not.
+    """
+    node = node.over(*map(fuse, node.parents))
+    if not isinstance(node, Stage) or not isinstance(before := node.parent, Stage):
+        return node
+    if node.overrides.ahead or {node.work, before.work} == {Work.NATIVE, Work.PYTHON}:
+        return node
+    if node.overrides != before.overrides and (before.work is not Work.TRIVIAL or before.overrides != Overrides()):
+        return node
+    return Stage(before.parents, before.steps + node.steps, node.overrides, before.batch_size)
+
+
+def place(node: Node) -> Node:
+    """Keeps a stage on its reader's thread where it must not run ahead, or would gain nothing by it."""
+    node = node.over(*map(place, node.parents))
+    if not isinstance(node, Stage):
+        return node
+    if any(upstream.inline for upstream in node.walk()):
+        return dataclasses.replace(node, on_demand='executor="inline" allows no read-ahead')
+    if node.work is Work.TRIVIAL and node.overrides == Overrides() and node.parent.buffered:
+        return dataclasses.replace(node, on_demand="its input is ready to use")
+    return node
+
+
+def prefetch(root: Node) -> Node:
+    """Makes sure that the consumer only collects what other threads have made."""
+    if root.buffered or any(node.inline for node in root.walk()):
+        return root
+    return Stage((root,), ())

@@ -1,0 +1,128 @@
+"""The nodes that run steps: `Apply` as the user wrote it, and `Stage` once it is planned."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from stoker.plan.node import Epochs, Hints, Node, Scope, frozen
+from stoker.plan.step import Overrides, Step, Work, run_step
+from stoker.runtime.chunk import Chunk, State
+from stoker.runtime.cursor import Cursor, Wanted
+from stoker.runtime.pace import Pace
+from stoker.runtime.parallel import Inline, Threaded
+from stoker.runtime.ragged import Array
+from stoker.runtime.run import Context, Resources
+
+
+@frozen
+class Apply(Node):
+    step: Step
+
+    def label(self) -> str:
+        return self.step.label()
+
+    def signature(self, rows_pinned: bool) -> str | None:
+        return self.step.signature()
+
+    def length(self) -> int | None:
+        return self.parent.length() if self.step.keeps_rows else None
+
+    def obstacle(self) -> str | None:
+        return self.parent.obstacle() if self.step.keeps_rows else super().obstacle()
+
+    @property
+    def epochs(self) -> Epochs | None:
+        return self.step.epochs
+
+    @property
+    def row_by_row(self) -> bool:
+        return self.step.keeps_rows and not self.inline
+
+    @property
+    def inline(self) -> bool:
+        return self.step.overrides.executor == "inline"
+
+    @property
+    def python(self) -> bool:
+        return self.step.work is Work.PYTHON
+
+    def hinted(self, hints: Hints) -> tuple[Node, Hints]:
+        return self, dataclasses.replace(hints, batch_size=1) if self.python else hints
+
+    def lowered(self, batch_size: int) -> Node:
+        return Stage(self.parents, (self.step,), self.step.overrides)
+
+    def gather(self, tags: Array, context: Context) -> Chunk:
+        return run_step(self.step, self.parent, self.parent.gather(tags, context), context)
+
+
+@frozen
+class Stage(Node):
+    """Steps that run as one task for each chunk of the parent."""
+
+    steps: tuple[Step, ...]
+    overrides: Overrides = dataclasses.field(default_factory=Overrides)
+    batch_size: int = 1  # chunks are cut to multiples of this
+    # Why it runs on its reader's thread, if it does.
+    on_demand: str | None = None
+
+    @property
+    def work(self) -> Work:
+        return max((step.work for step in self.steps), key=lambda work: work.value, default=Work.TRIVIAL)
+
+    def label(self) -> str:
+        return " + ".join(step.label() for step in self.steps) or "prefetch"
+
+    def signature(self, rows_pinned: bool) -> str | None:
+        return ".".join(filter(None, (step.signature() for step in self.steps))) or None
+
+    @property
+    def inline(self) -> bool:
+        return self.overrides.executor == "inline"
+
+    @property
+    def buffered(self) -> bool:
+        return self.on_demand is None or (self.work is Work.TRIVIAL and self.parent.buffered)
+
+    @property
+    def granule(self) -> int:
+        return self.batch_size if self.work is not Work.PYTHON else 1
+
+    def pace(self, resources: Resources) -> Pace:
+        if self not in resources.paces:
+            settings, calls = resources.settings, self.overrides.parallel_calls
+            threads = min(calls, settings.workers or calls) if calls else resources.threads
+            resources.paces[self] = Pace(
+                threads=threads,
+                chosen=self._threads_chosen(resources),
+                python=self.work is Work.PYTHON,
+                granule=self.granule,
+                chunk_bytes=resources.ledger.chunk_bytes,
+                fixed_rows=settings.chunk_rows,
+            )
+        return resources.paces[self]
+
+    def _threads_chosen(self, resources: Resources) -> bool:
+        executor = self.overrides.executor or resources.settings.executor
+        return self.work is not Work.TRIVIAL and (executor == "threads" or bool(self.overrides.parallel_calls))
+
+    def open(self, scope: Scope, state: State | None) -> Cursor:
+        return self._over(scope.open(self.parent, state), scope)
+
+    def reopen(self, scope: Scope, state: State | None, wanted: Wanted) -> Cursor:
+        return scope.metered(self, self._over(scope.open(self.parent, state, wanted), scope))
+
+    def _over(self, feed: Cursor, scope: Scope) -> Cursor:
+        pace = self.pace(scope.resources)
+        context = scope.context(unguarded=pace.chosen and pace.most_threads > 1)
+
+        def task(chunk: Chunk) -> Chunk:
+            for step in self.steps:
+                if chunk:
+                    chunk = run_step(step, self.parent, chunk, context)
+            return chunk
+
+        if scope.inline or self.on_demand:
+            return Inline(feed, task, pace, scope.lifetime)
+        ledger = scope.resources.ledger
+        return Threaded(feed, task, pace, scope.lifetime, ledger, self.label(), self.overrides.ahead)

@@ -1,0 +1,213 @@
+"""The unit of work: some rows, with the id, the place and any error of each."""
+
+from __future__ import annotations
+
+import dataclasses
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from stoker import _native
+from stoker.runtime import nests, ragged
+from stoker.runtime.ragged import Array
+
+# The columns of a chunk's tags.
+#   SPLIT, ORDINAL  The source id: which file, and which row of it.
+#   LAP             A hash of the epoch and the repeat pass. With the source id it keys the row's draws.
+#   MARK            The row's place in the stream that it is now part of. Marks rise, with gaps where rows
+#                   were dropped, and a row has the same mark in a resumed run.
+SPLIT, ORDINAL, LAP, MARK = range(4)
+
+State: TypeAlias = dict[str, Any]
+# Gives the state that resumes at a mark, for the marks of a chunk's rows and the one just after each.
+# It is called late and from any thread, so it may hold only values that never change, and no payload.
+Trail: TypeAlias = Callable[[int], State]
+Index: TypeAlias = slice | Array
+
+
+def new_tags(count: int, split: int, first: int, lap: int) -> Array:
+    """Tags whose ordinals and marks count up from `first`."""
+    tags = np.empty((count, 4), np.int64)
+    _native.fill_tags(tags, split, first, lap)
+    return tags
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    """Why a row has no value. It travels in the row's place, so that errors arrive in element order."""
+
+    error: BaseException
+    stage: str = ""  # set where the error does not say for itself where it arose
+    element: str = ""
+    counts: bool = True  # it stands for exactly one element, so that skip and shard may drop it
+    fatal: bool = False  # ignore_errors must not drop it
+    misread: bool = False  # the source guessed wrong where the row lies, and must look again
+
+    def noted(self) -> BaseException:
+        note = f"Raised in {self.stage}, for {self.element}."
+        if self.stage and note not in getattr(self.error, "__notes__", ()):
+            self.error.add_note(note)
+        return self.error
+
+
+class Block(ABC):
+    """The values of a chunk's rows. A row that failed holds a placeholder."""
+
+    @abstractmethod
+    def take(self, index: Index) -> Block: ...
+
+    @abstractmethod
+    def nbytes(self) -> int: ...
+
+    def rows(self) -> list[Any]:
+        raise NotImplementedError(f"{type(self).__name__} is only ever given to the step that reads it")
+
+    def join(self, others: Sequence[Block]) -> Block:
+        rows = list(self.rows())
+        for other in others:
+            rows += other.rows()
+        return Rows(rows)
+
+
+class Nothing(Block):
+    """Rows that are only positions so far."""
+
+    def take(self, index: Index) -> Block:
+        return self
+
+    def nbytes(self) -> int:
+        return 0
+
+    def join(self, others: Sequence[Block]) -> Block:
+        return self
+
+
+class Rows(Block):
+    def __init__(self, items: list[Any], size: int | None = None) -> None:
+        self.items = items
+        self._size = size
+
+    def take(self, index: Index) -> Block:
+        items = self.items
+        return Rows(items[index] if isinstance(index, slice) else [items[row] for row in index.tolist()])
+
+    def nbytes(self) -> int:
+        if self._size is None:
+            self._size = nests.size_of(self.items)
+        return self._size
+
+    def rows(self) -> list[Any]:
+        return self.items
+
+
+class Columns(Block):
+    """An array or a ragged array for each leaf, whose first axis is the row."""
+
+    def __init__(self, layout: nests.Layout, leaves: list[Any], size: int | None = None) -> None:
+        self.layout = layout
+        self.leaves = leaves
+        self._size = size
+
+    def take(self, index: Index) -> Block:
+        return type(self)(self.layout, [leaf[index] for leaf in self.leaves])
+
+    def nbytes(self) -> int:
+        if self._size is None:
+            self._size = sum(map(nests.size_of, self.leaves))
+        return self._size
+
+    def rows(self) -> list[Any]:
+        return self.layout.build_each([rows_of(leaf) for leaf in self.leaves], len(self.leaves[0]))
+
+    def form(self) -> tuple[Any, ...]:
+        """Equal for blocks whose rows can share arrays."""
+        return (type(self), self.layout, *map(_leaf_form, self.leaves))
+
+    def join(self, others: Sequence[Block]) -> Block:
+        form = self.form()
+        alike = [other for other in others if isinstance(other, Columns) and other.form() == form]
+        if len(alike) < len(others):
+            return super().join(others)
+        columns = zip(self.leaves, *(other.leaves for other in alike), strict=True)
+        return type(self)(self.layout, [ragged.concatenate(parts) for parts in columns])
+
+
+class Integers(Columns):
+    """One column whose rows are Python ints, on which a function runs much faster than on NumPy's."""
+
+    def rows(self) -> list[Any]:
+        rows: list[Any] = self.leaves[0].tolist()
+        return rows
+
+
+def rows_of(leaf: Any) -> list[Any]:
+    return [ragged.marked(row) for row in leaf] if isinstance(leaf, ragged.RaggedArray) else list(leaf)
+
+
+def _leaf_form(leaf: Any) -> tuple[Any, ...]:
+    return (_leaf_form(leaf.values),) if isinstance(leaf, ragged.RaggedArray) else (leaf.dtype, leaf.shape[1:])
+
+
+def _no_trail(mark: int) -> State:
+    raise AssertionError("a chunk inside a task has no trail")
+
+
+class Chunk:
+    """It has one owner at a time, who may change it in place."""
+
+    __slots__ = ("block", "failures", "tags", "trail")
+
+    def __init__(
+        self, block: Block, tags: Array, failures: dict[int, Failure] | None = None, trail: Trail = _no_trail
+    ) -> None:
+        self.block = block
+        self.tags = tags
+        self.failures = failures or {}  # by row
+        self.trail = trail
+
+    def __len__(self) -> int:
+        return len(self.tags)
+
+    def mark(self, row: int) -> int:
+        mark: int = self.tags.item(row, MARK)
+        return mark
+
+    def marks(self) -> Array:
+        return self.tags[:, MARK].copy()
+
+    def nbytes(self) -> int:
+        return self.block.nbytes() + self.tags.nbytes
+
+    def take(self, index: Index) -> Chunk:
+        failures = None
+        if self.failures:
+            rows = enumerate(range(len(self))[index] if isinstance(index, slice) else index.tolist())
+            failures = {new: self.failures[old] for new, old in rows if old in self.failures}
+        return Chunk(self.block.take(index), self.tags[index], failures, self.trail)
+
+    def where(self, keep: Array) -> Chunk:
+        return self if keep.all() else self.take(np.flatnonzero(keep))
+
+    def without(self, rows: Sequence[int]) -> Chunk:
+        return self.take(np.delete(np.arange(len(self)), rows)) if rows else self
+
+    @staticmethod
+    def join(chunks: Sequence[Chunk]) -> Chunk:
+        if len(chunks) == 1:
+            return chunks[0]
+        failures: dict[int, Failure] = {}
+        start = 0
+        for chunk in chunks:
+            failures.update((start + row, failure) for row, failure in chunk.failures.items())
+            start += len(chunk)
+        block = chunks[0].block.join([chunk.block for chunk in chunks[1:]])
+        trail = joined_trail([chunk.mark(0) for chunk in chunks], [chunk.trail for chunk in chunks])
+        return Chunk(block, np.concatenate([chunk.tags for chunk in chunks]), failures, trail)
+
+
+def joined_trail(firsts: Sequence[int], trails: Sequence[Trail]) -> Trail:
+    """One trail for consecutive chunks, given the first mark and the trail of each."""
+    return lambda mark: trails[bisect_right(firsts, mark) - 1](mark)

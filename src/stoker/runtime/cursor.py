@@ -1,0 +1,164 @@
+"""A cursor is a running, sequential part of a pipeline. These are the general ones."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from stoker import _native
+from stoker.runtime.chunk import MARK, Chunk, State, Trail
+from stoker.runtime.ragged import Array
+from stoker.runtime.statistics import Meter
+
+
+class Cursor(ABC):
+    """One thread reads it at a time. It takes from its input no more than the rows asked for need.
+
+    It raises only where the stream cannot go on, and only after it has given all the rows before.
+    """
+
+    meter: Meter | None = None
+    _held: Chunk | None = None
+    _ended = False
+
+    @abstractmethod
+    def _next(self, most: int) -> Chunk | None:
+        """The next rows, or None at the end. There may be none, or more than `most`."""
+
+    def read(self, most: int) -> Chunk | None:
+        """From 1 to `most` rows, or None at the end."""
+        chunk, self._held = self._held, None
+        while not chunk:
+            if self._ended:
+                return None
+            chunk = self.meter.measure(self._next, most) if self.meter else self._next(most)
+            self._ended = chunk is None
+        return self.keep(chunk, most)
+
+    def keep(self, chunk: Chunk, count: int) -> Chunk:
+        """Returns the first `count` rows of the chunk that was just read, and puts the rest back."""
+        if count >= len(chunk.tags):
+            return chunk
+        rest = chunk.take(slice(count, None))
+        self._held = Chunk.join([rest, self._held]) if self._held else rest
+        return chunk.take(slice(count))
+
+    def read_groups(self, size: int, most: int) -> Chunk | None:
+        """From 1 to `most` whole groups of `size` rows, or the last rows if they are fewer."""
+        chunk = self.read(size * most)
+        if chunk is None:
+            return None
+        count = len(chunk)
+        if count >= size:
+            return self.keep(chunk, count - count % size)
+        parts = [chunk]
+        while count < size and (chunk := self.read(size - count)):
+            parts.append(chunk)
+            count += len(chunk)
+        return Chunk.join(parts)
+
+
+class Wanted(NamedTuple):
+    """Of the rows up to the last of `marks`, only these. A buffer restores itself this way."""
+
+    marks: Array  # sorted, and not empty
+
+
+class Only(Cursor):
+    def __init__(self, source: Cursor, wanted: Wanted) -> None:
+        self._source = source
+        self._marks = wanted.marks
+        self._next_mark = int(wanted.marks[0])
+
+    def _next(self, most: int) -> Chunk | None:
+        wanted = self._marks
+        # Asks for the whole stretch that holds `most` wanted rows, so that it can be passed over in one go.
+        ahead = wanted[np.searchsorted(wanted, self._next_mark) :][:most]
+        chunk = self._source.read(int(ahead[-1]) + 1 - self._next_mark if len(ahead) else most)
+        if chunk is None or not len(ahead):
+            return chunk
+        self._next_mark = chunk.mark(-1) + 1
+        marks = chunk.tags[:, MARK]
+        nearest = wanted[np.searchsorted(wanted, marks).clip(max=len(wanted) - 1)]
+        return chunk.where(marks >= nearest)
+
+
+class Chain(Cursor):
+    """The rows of one cursor after another. `open_part(number, state)` gives each, or None after the last."""
+
+    def __init__(
+        self, open_part: Callable[[int, State | None], Cursor | None], state: State | None, *, endless: bool = False
+    ) -> None:
+        state = state or {"part": 0, "base": 0, "next": 0, "input": None}
+        self._open_part = open_part
+        self._endless = endless  # then an empty part is the last, or nothing would ever return
+        self._number: int = state["part"]
+        self._base: int = state["base"]
+        self._next_mark: int = state["next"]
+        self._is_empty = state["input"] is None
+        self._part = open_part(self._number, state["input"])
+
+    def _next(self, most: int) -> Chunk | None:
+        if self._part is None:
+            return None
+        while (chunk := self._part.read(most)) is None:
+            if self._endless and self._is_empty:
+                return None
+            self._number, self._base, self._is_empty = self._number + 1, self._next_mark, True
+            self._part = self._open_part(self._number, None)
+            if self._part is None:
+                return None
+        _native.set_marks(chunk.tags, 1, self._base, 0)
+        chunk.trail = _part_trail(self._number, self._base, chunk.trail)
+        self._next_mark, self._is_empty = chunk.mark(-1) + 1, False
+        return chunk
+
+
+def _part_trail(number: int, base: int, inner: Trail) -> Trail:
+    return lambda mark: {"part": number, "base": base, "next": mark, "input": inner(mark - base)}
+
+
+class RoundRobin(Cursor):
+    """One row from each of `count` lanes in turn. `open_lane(number, state)` gives each."""
+
+    def __init__(self, open_lane: Callable[[int, State | None], Cursor], count: int, state: State | None) -> None:
+        lanes = state["lanes"] if state else [(number, None) for number in range(count)]
+        self._lanes = [(number, open_lane(number, saved)) for number, saved in lanes]
+        self._next_mark: int = state["next"] if state else 0
+
+    def _next(self, most: int) -> Chunk | None:
+        if not self._lanes:
+            return None
+        share = -(-most // len(self._lanes))
+        live = [(number, lane, chunk) for number, lane in self._lanes if (chunk := lane.read(share))]
+        self._lanes = [(number, lane) for number, lane, _ in live]
+        if not live:
+            return None
+        rounds = min(len(chunk) for _, _, chunk in live)
+        chunks = [lane.keep(chunk, rounds) for _, lane, chunk in live]
+        lanes = [(number, chunk.marks(), chunk.trail) for (number, _, _), chunk in zip(live, chunks, strict=True)]
+        merged = Chunk.join(chunks).take(np.arange(rounds * len(live)).reshape(-1, rounds).T.ravel())
+        _native.set_marks(merged.tags, 0, self._next_mark, 1)
+        merged.trail = _lanes_trail(self._next_mark, lanes)
+        self._next_mark += len(merged)
+        return merged
+
+
+def _lanes_trail(first: int, lanes: list[tuple[int, Array, Trail]]) -> Trail:
+    def trail(mark: int) -> State:
+        rounds, turn = divmod(mark - first, len(lanes))
+        states = [
+            [number, state_after(inner, marks, rounds + (place < turn))]
+            for place, (number, marks, inner) in enumerate(lanes)
+        ]
+        return {"next": mark, "lanes": states[turn:] + states[:turn]}
+
+    return trail
+
+
+def state_after(trail: Trail, marks: Array, rows: int) -> State:
+    """The state once the first `rows` of a chunk with these marks have been taken."""
+    return trail(int(marks[rows - 1]) + 1 if rows else int(marks[0]))

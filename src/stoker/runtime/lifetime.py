@@ -1,0 +1,111 @@
+"""Who owns the threads of a pass, and the one way to stop them."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from stoker.errors import WorkerError
+
+# A thread that is blocked in the user's code cannot be interrupted. It is a daemon, and is left behind
+# after this long; it ends as soon as that code returns.
+_JOIN_SECONDS = 0.25
+
+
+class Stopped(BaseException):
+    """Unwinds a thread whose pass was closed."""
+
+
+class Signal:
+    """Wakes one waiting thread. Unlike a Condition it takes no lock, so a finaliser may use it."""
+
+    def __init__(self) -> None:
+        self._tokens: SimpleQueue[None] = SimpleQueue()
+
+    def notify(self) -> None:
+        if self._tokens.empty():
+            self._tokens.put(None)
+
+    def wait(self) -> None:
+        """May return early, so call it in a loop that tests what it waits for."""
+        self._tokens.get()
+
+
+class Lifetime:
+    """A pass, or a part of one that can end sooner. Stopping it stops its children."""
+
+    def __init__(self, parent: Lifetime | None = None) -> None:
+        # True once it is not empty. A list, since a loop over rows can test that almost for free.
+        self.stopped: list[bool] = []
+        self._parent = parent
+        self._callbacks: set[Callable[[], None]] = set()
+        self._threads: set[threading.Thread] = parent._threads if parent else set()
+        if parent:
+            parent.on_stop(self.stop)
+        else:
+            _roots.add(self)
+
+    def on_stop(self, callback: Callable[[], None]) -> None:
+        """`callback` must not block, and may be called twice."""
+        self._callbacks.add(callback)
+        if self.stopped:
+            callback()
+
+    def check(self) -> None:
+        if self.stopped:
+            raise Stopped
+
+    def spawn(self, name: str, target: Callable[[], None]) -> None:
+        thread = threading.Thread(target=target, name=f"stoker {name}", daemon=True)
+        self._threads.difference_update([old for old in list(self._threads) if old.ident and not old.is_alive()])
+        self._threads.add(thread)
+        try:
+            thread.start()
+        except RuntimeError as error:
+            raise WorkerError(f"No thread could be started for {name}: {error}. Lower workers=.") from error
+
+    def stop(self) -> None:
+        self.stopped.append(True)
+        if self._parent:
+            self._parent._callbacks.discard(self.stop)
+        for callback in list(self._callbacks):
+            callback()
+        self._callbacks.clear()
+
+    def close(self) -> None:
+        """Stops, and waits briefly for the threads."""
+        self.stop()
+        self._join(time.monotonic() + _JOIN_SECONDS)
+        _roots.discard(self)
+
+    def _join(self, deadline: float) -> None:
+        for thread in list(self._threads):
+            if thread.is_alive() and thread is not threading.current_thread():
+                thread.join(max(deadline - time.monotonic(), 0))
+
+
+_roots: set[Lifetime] = set()
+
+
+@atexit.register
+def _close_all() -> None:
+    roots = list(_roots)
+    for root in roots:
+        root.stop()
+    deadline = time.monotonic() + _JOIN_SECONDS
+    for root in roots:
+        root._join(deadline)
+
+
+def _disown() -> None:
+    """A forked child has none of the threads, so its copies of the passes must fail and not wait."""
+    for root in list(_roots):
+        root.stop()
+    _roots.clear()
+
+
+os.register_at_fork(after_in_child=_disown)

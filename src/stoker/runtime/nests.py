@@ -1,0 +1,151 @@
+"""Elements as nests of dicts, tuples, named tuples and dataclasses. Anything else is a leaf."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import sys
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from operator import attrgetter, itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stoker.runtime import ragged
+
+_IMMUTABLE = frozenset({int, float, bool, complex, str, bytes, type(None)})
+_PLAIN_LEAVES = _IMMUTABLE | {np.ndarray, list}
+
+
+class Branch(NamedTuple):
+    """One level of a nest."""
+
+    kind: type
+    keys: tuple[Any, ...]
+
+    def child(self, nest: Any, key: Any) -> Any:
+        return nest[key] if issubclass(self.kind, dict | tuple) else getattr(nest, key)
+
+    def children(self, nests: Sequence[Any], key: Any) -> list[Any]:
+        return list(map(itemgetter(key) if issubclass(self.kind, dict | tuple) else attrgetter(key), nests))
+
+    def build(self, children: Sequence[Any]) -> Any:
+        if issubclass(self.kind, dict):
+            return self.kind(zip(self.keys, children, strict=True))
+        if issubclass(self.kind, tuple):
+            return tuple.__new__(self.kind, children)
+        # Not through __init__, whose checks are written for one element and may refuse a batch.
+        nest: Any = object.__new__(self.kind)
+        for key, child in zip(self.keys, children, strict=True):
+            object.__setattr__(nest, key, child)
+        return nest
+
+
+def branch_of(nest: Any) -> Branch | None:
+    kind = type(nest)
+    if kind in _PLAIN_LEAVES:
+        return None
+    if isinstance(nest, Mapping):
+        return Branch(OrderedDict if kind is OrderedDict else dict, tuple(nest))
+    if isinstance(nest, tuple):
+        return Branch(kind if hasattr(kind, "_fields") else tuple, tuple(range(len(nest))))
+    if dataclasses.is_dataclass(kind):
+        return Branch(kind, tuple(field.name for field in dataclasses.fields(kind)))
+    return None
+
+
+class Layout(NamedTuple):
+    """A nest without its leaves."""
+
+    branch: Branch | None = None
+    children: tuple[Layout, ...] = ()
+
+    @staticmethod
+    def of_dict(keys: Sequence[Any]) -> Layout:
+        return Layout(Branch(dict, tuple(keys)), (Layout(),) * len(keys))
+
+    def build(self, leaves: Sequence[Any]) -> Any:
+        return self.build_each([[leaf] for leaf in leaves], 1)[0]
+
+    def build_each(self, columns: Sequence[list[Any]], count: int) -> list[Any]:
+        """Makes `count` nests from a list of that many values for each leaf."""
+        return self._build_each(iter(columns), count)
+
+    def _build_each(self, columns: Iterator[list[Any]], count: int) -> list[Any]:
+        if self.branch is None:
+            return next(columns)
+        parts = [child._build_each(columns, count) if child.branch else next(columns) for child in self.children]
+        rows = zip(*parts, strict=True) if parts else [()] * count
+        if self.branch.kind is dict:
+            keys = self.branch.keys
+            return [dict(zip(keys, row)) for row in rows]  # noqa: B905 (strict= doubles the cost)
+        return list(rows) if self.branch.kind is tuple else [self.branch.build(row) for row in rows]
+
+    def paths(self, prefix: str = "") -> list[str]:
+        if self.branch is None:
+            return [prefix]
+        pairs = zip(self.branch.keys, self.children, strict=True)
+        return [path for key, child in pairs for path in child.paths(f"{prefix}[{key!r}]")]
+
+
+def flatten(nest: Any) -> tuple[Layout, list[Any]]:
+    leaves: list[Any] = []
+    return _layout_of(nest, leaves), leaves
+
+
+def _layout_of(nest: Any, leaves: list[Any]) -> Layout:
+    branch = branch_of(nest)
+    if branch is None:
+        leaves.append(nest)
+        return Layout()
+    return Layout(branch, tuple(_layout_of(branch.child(nest, key), leaves) for key in branch.keys))
+
+
+def snapshot(value: Any) -> Any:
+    """A copy that later writes to `value` cannot reach, and that keeps no larger array alive."""
+    kind = type(value)
+    if kind in _IMMUTABLE:
+        return value
+    if isinstance(value, np.ndarray | ragged.RaggedArray):
+        return ragged.marked(value.copy()) if ragged.is_row(value) else value.copy()
+    if kind is list:
+        return value.copy() if _IMMUTABLE.issuperset(map(type, value)) else [snapshot(item) for item in value]
+    if kind is dict:
+        return {key: snapshot(item) for key, item in value.items()}
+    if branch := branch_of(value):
+        return branch.build([snapshot(branch.child(value, key)) for key in branch.keys])
+    if is_tensor(value):
+        return value.clone()
+    return copy.copy(value) if isinstance(value, bytearray | set) else value
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def size_of(value: Any) -> int:
+    """About how many bytes an element holds."""
+    if type(value) in _IMMUTABLE:
+        return sys.getsizeof(value)
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return value.nbytes + sampled_size(value.reshape(-1))
+    if isinstance(value, ragged.RaggedArray):
+        return value.offsets.nbytes + size_of(value.values)
+    if isinstance(value, list):
+        return 8 * len(value) + sampled_size(value)
+    if branch := branch_of(value):
+        return sum(32 + size_of(branch.child(value, key)) for key in islice(branch.keys, 1024))
+    size = getattr(value, "nbytes", None)
+    if size is None and hasattr(value, "getbands"):  # a Pillow image
+        size = value.width * value.height * len(value.getbands())
+    return 112 + size if isinstance(size, int) else sys.getsizeof(value)
+
+
+def sampled_size(values: Sequence[Any] | ragged.Array) -> int:
+    """Estimates from a few values, since measuring each would cost more than a cheap map."""
+    if not len(values):
+        return 0
+    sample = values[:: -(-len(values) // 4)]
+    return sum(map(size_of, sample)) * len(values) // len(sample)

@@ -1,0 +1,99 @@
+"""The functions that start a pipeline, and the one that writes it out."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from stoker.dataset import Dataset
+from stoker.errors import PipelineError, whole_number
+from stoker.formats.tfrecord.source import TFRecords
+from stoker.formats.tfrecord.writer import write_records
+from stoker.operators.generator import FromGenerator
+from stoker.operators.in_memory import FromArrays, FromSequence, ListFiles, Range
+from stoker.plan.node import ENDLESS
+from stoker.runtime import exclusive
+from stoker.storage.paths import Path, Paths, expand
+
+
+def range(*bounds: int) -> Dataset:
+    """The integers of Python's `range(stop)` or `range(start, stop, step)`. They batch as int64."""
+    numbers = [whole_number("Each argument of range", bound, None) for bound in bounds]
+    if not 1 <= len(numbers) <= 3 or numbers[2:] == [0]:
+        raise PipelineError("range takes stop, or start, stop and a step that is not 0.")
+    if not all(-(2**63) <= number < 2**63 for number in numbers) or builtins.range(*numbers)[ENDLESS - 1 :]:
+        raise PipelineError("range needs bounds that fit in int64, and fewer than 2**62 elements.")
+    values = builtins.range(*numbers)
+    return Dataset(Range((), len(values), values))
+
+
+def from_sequence(obj: Any) -> Dataset:
+    """`obj[i]` for each `i` below `len(obj)`: a list, or a map-style torch or Hugging Face dataset.
+
+    `obj` is never called from two threads at once, unless the loader has `executor="threads"`.
+    """
+    if not hasattr(obj, "__len__") or not hasattr(obj, "__getitem__"):
+        raise PipelineError(
+            f"from_sequence needs len() and indexing, which {type(obj).__name__} lacks. Use from_generator."
+        )
+    return Dataset(FromSequence((), len(obj), obj, exclusive.for_sequence(obj)))
+
+
+def from_arrays(tree: Any) -> Dataset:
+    """Row `i` of each array in a nest. Rows are copied as they are read, so memory maps stay on disk."""
+    return Dataset(FromArrays.of(tree))
+
+
+def from_generator(fn: Callable[[], Iterable[Any]]) -> Dataset:
+    """What `fn()` yields. It is called anew for each pass, and resumes by replay."""
+    if not callable(fn):
+        raise PipelineError(
+            f"from_generator needs a function to call for each pass, but was given a {type(fn).__name__}. "
+            "Pass `make`, not `make()`."
+        )
+    return Dataset(FromGenerator((), fn))
+
+
+def list_files(paths: Paths) -> Dataset:
+    """The path of each file, as a string. Globs and folders are sorted."""
+    files = expand(paths)
+    return Dataset(ListFiles((), len(files), np.array(files, object)))
+
+
+def read_tfrecord(
+    paths: Paths, features: Mapping[str, Any] | None = None, *, parse: bool = True, index: Path | None = None
+) -> Dataset:
+    """A dict for each Example or SequenceExample in plain, gzip or zlib files.
+
+    `features` gives a `Fixed`, `Ragged`, `Raw`, `Steps` or `tf.io` spec for each name. With none, every
+    feature comes as stored, 1-D. With `parse=False`, an element is the record's bytes.
+
+    A full shuffle builds an index in the user's cache folder. `index` names a folder to keep it in
+    instead, and gives the dataset a length and random access from the start.
+    """
+    return Dataset(TFRecords.of(expand(paths), features, parse, index))
+
+
+def write_tfrecord(
+    dataset: Iterable[Any],
+    path: Path,
+    *,
+    num_shards: int = 1,
+    compression: str | None = None,
+    features: Mapping[str, Any] | None = None,
+) -> list[str]:
+    """Writes dicts as Examples, and bytes as they are. Returns the paths, which appear only once whole.
+
+    Elements are dealt in turn to `num_shards` files, named `path-00000-of-00004` if there are several.
+    `compression` is None, "gzip" or "zlib". An Example holds floats as float32 only: to keep another
+    type, name the feature as `Raw` in `features`.
+    """
+    if not isinstance(dataset, Dataset):
+        return write_records(dataset, path, num_shards, compression, features)
+    if dataset._node.endless:
+        raise PipelineError("This dataset repeats for ever, and would fill the disk. Use take(n) to end it.")
+    with dataset.loader() as loader:
+        return write_records(loader, path, num_shards, compression, features)

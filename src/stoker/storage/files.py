@@ -1,0 +1,78 @@
+"""A list of files as they were at one moment. Reading a file that has changed since is an error."""
+
+from __future__ import annotations
+
+import os
+import stat
+import zlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from stoker import _native
+from stoker.errors import StorageError
+
+_SAMPLE_BYTES = 4096
+_SAMPLED_FILES = 8
+
+
+class Version(NamedTuple):
+    size: int
+    modified_ns: int
+    changed_ns: int
+    inode: int
+
+
+def version_of(path: str) -> Version:
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        raise _unreadable(path, error.errno or 0) from None
+    if not stat.S_ISREG(status.st_mode):
+        raise StorageError(f"{path}: is not a regular file. Save the data to a file first.")
+    return Version(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+
+
+def _unreadable(path: str, number: int) -> StorageError:
+    return StorageError(f"{path}: cannot be read: {os.strerror(number)}. Check the file and its permissions.")
+
+
+class Files:
+    """Holds no descriptor: each read opens its file, so there is nothing to close or to run out of."""
+
+    def __init__(self, paths: Sequence[str], versions: Sequence[Version]) -> None:
+        self.paths = paths
+        self.versions = versions
+        listed = zip(paths, versions, strict=True)
+        self.native = _native.Files([(os.fsencode(path), v.size, v.modified_ns) for path, v in listed])
+
+    def read(self, number: int, offset: int, size: int) -> bytes:
+        """Comes back short only at the end of the file."""
+        data, fault = self.native.read(number, offset, size)
+        if fault.problem is not _native.Problem.NONE:
+            raise self.error(number, fault)
+        return data
+
+    def error(self, number: int, fault: _native.Fault) -> StorageError:
+        if fault.problem is _native.Problem.UNREADABLE:
+            return _unreadable(self.paths[number], fault.found)
+        return StorageError(
+            f"{self.paths[number]}: changed while it was being read. Let its writer finish, then start the pass again."
+        )
+
+    def sample(self, number: int) -> int:
+        """A checksum of both ends of a file, which stays the same when the file is moved or copied."""
+        size = self.versions[number].size
+        head = self.read(number, 0, _SAMPLE_BYTES)
+        tail = self.read(number, max(size - _SAMPLE_BYTES, 0), _SAMPLE_BYTES)
+        # Not CRC32C: that of whole records, checksums included, says little about their content.
+        return zlib.crc32(head) << 32 | zlib.crc32(tail)
+
+    def fingerprint(self) -> str:
+        """Tells these data from others, wherever they lie, from all sizes and samples of a few files."""
+        seen = [version.size for version in self.versions]
+        for number in range(0, len(self.paths), -(-len(self.paths) // _SAMPLED_FILES)):
+            try:
+                seen.append(self.sample(number))
+            except StorageError:
+                continue  # Reading reports it, at its place in the order.
+        return f"{sum(v.size for v in self.versions)} bytes, content {zlib.crc32(repr(seen).encode()):08x}"
