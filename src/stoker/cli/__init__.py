@@ -1,1 +1,33 @@
-"""The `stoker` command."""
+"""The `stoker` command. Each subcommand is a function in a module of its own."""
+
+from __future__ import annotations
+
+import io
+import sys
+
+import typer
+
+from stoker.cli import demo, inspect
+from stoker.cli.text import printable
+from stoker.errors import StokerError
+
+app = typer.Typer(
+    help="Keeps accelerators fed: a fast input pipeline that needs no tuning.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+app.command()(demo.demo)
+app.command()(inspect.inspect)
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Where the terminal lacks a character, its escape means the same inside a Python string.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="stoker")
+    except (StokerError, OSError) as error:
+        sys.stdout.flush()
+        print(f"{type(error).__name__}: {printable(str(error))}", file=sys.stderr)
+        sys.exit(1)
