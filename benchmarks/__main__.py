@@ -1,0 +1,52 @@
+"""The command: the table goes to standard output, and progress to standard error."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import sys
+from pathlib import Path
+
+import platformdirs
+
+from benchmarks import report
+from benchmarks.contract import BenchmarkError, Options
+from benchmarks.workloads import WORKLOADS
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Measures Stoker beside its peers.")
+    parser.add_argument("workloads", nargs="*", metavar="workload", help=f"of {', '.join(WORKLOADS)} (default: all)")
+    parser.add_argument("--rounds", type=int, default=5, help="timed rounds after the warm-up (default: 5)")
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the number of rows (default: 1)")
+    parser.add_argument("--only", metavar="NAME", help="run one contender alone, such as stoker")
+    parser.add_argument(
+        "--data",
+        type=Path,
+        default=os.environ.get("STOKER_BENCH_DIR") or platformdirs.user_cache_dir("stoker-benchmarks"),
+        help="where the data files are kept (default: $STOKER_BENCH_DIR, or %(default)s)",
+    )
+    given = parser.parse_args(arguments)
+    if unknown := [name for name in given.workloads if name not in WORKLOADS]:
+        parser.error(f"there is no workload {unknown[0]!r}. Choose from {', '.join(WORKLOADS)}.")
+    if given.rounds < 1 or not 0 < given.scale < math.inf:
+        parser.error("--rounds and --scale must be above 0.")
+    options = Options(given.data.absolute(), given.rounds, given.scale, given.only)
+
+    rows, failed = [], False
+    for name in given.workloads or WORKLOADS:
+        try:
+            rows.append(WORKLOADS[name].run(options))
+        except BenchmarkError as error:
+            # The other workloads' figures take minutes to get, and are still good.
+            print(f"{name} failed: {error}", file=sys.stderr)
+            failed = True
+    if rows:
+        print(report.page(rows, options))
+    if failed:
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""What a workload gives the harness, and what the harness gives the report."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+
+class BenchmarkError(Exception):
+    """A measurement that cannot be made, or cannot be trusted."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    data: Path
+    rounds: int = 5
+    scale: float = 1.0
+    only: str | None = None
+
+    def scaled(self, rows: int) -> int:
+        return max(1, round(rows * self.scale))
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """What every contender is asked to read."""
+
+    rows: int
+    batch_size: int
+    paths: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """One way to set a contender up. `build` makes the pipeline, whose batches are arrays or dicts of arrays."""
+
+    name: str
+    build: Callable[[], Iterable[Any]]
+    ordered: bool = True  # whether rows come in the order in which they are stored
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    """`variants` is pickled by name and called in the contender's own process, so it does its own imports."""
+
+    name: str
+    variants: Callable[[Job], list[Variant]]
+    role: Literal["subject", "peer", "limit"] = "peer"
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """A line of the table, and the notes that go below it."""
+
+    workload: str
+    stoker: str
+    peers: str
+    ratio: str
+    must: str
+    goal: str
+    cpu_seconds: str
+    peak_memory: str
+    notes: tuple[str, ...] = ()
+
+
+class Workload(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def run(self, options: Options) -> Row: ...
