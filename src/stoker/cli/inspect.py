@@ -64,7 +64,7 @@ def _table(features: list[Feature], records: int) -> Table:
         if tally := feature.tally:
             length = _extent(tally.lengths)
             if tally.sizes.most is not None:
-                length += f" of {_extent(tally.sizes)} bytes"
+                length += f" ({_extent(tally.sizes)} byte{'' if tally.sizes.most == 1 else 's'})"
             if feature.stepped:
                 length = f"{_extent(tally.steps)} steps, each {length}"
             present = "always" if tally.present == records else f"{tally.present:,} of {records:,}"
