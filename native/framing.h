@@ -19,10 +19,9 @@ struct Span {
 constexpr int64_t kInFile = -1;
 constexpr int64_t kNowhere = -2;  // the row has failed already
 
-inline uint32_t masked_crc(const uint8_t* data, size_t size) {
-  const uint32_t crc = crc32c(data, size);
-  return ((crc >> 15) | (crc << 17)) + 0xa282ead8u;
-}
+inline uint32_t mask_crc(uint32_t crc) { return ((crc >> 15) | (crc << 17)) + 0xa282ead8u; }
+
+inline uint32_t masked_crc(const uint8_t* data, size_t size) { return mask_crc(crc32c(data, size)); }
 
 inline bool header_is_intact(const uint8_t* header) { return masked_crc(header, 8) == load<uint32_t>(header + 8); }
 

@@ -9,6 +9,8 @@ namespace {
 
 // Neighbours are read together up to this size, which stays in the L2 cache while it is checked and parsed.
 constexpr int64_t kReadBytes = 128 << 10;
+// A record beyond this size is read twice: its checksum must vouch for its length before it is given memory.
+constexpr int64_t kTrustedBytes = 64 << 20;
 
 // `size` is what the span expects, of which `header` holds at least the first kHeaderBytes, if there are so many.
 Fault check_header(const uint8_t* header, size_t size) {
@@ -96,7 +98,22 @@ class Reader {
       if (const Fault fault = file_.read(header, kHeaderBytes, first.offset)) return fault;
       if (const Fault fault = check_header(header, size)) return fault;
     }
+    if (size > kTrustedBytes) {
+      if (const Fault fault = check_in_pieces(first.offset + kHeaderBytes, size - kFrameBytes)) return fault;
+    }
     return file_.read(scratch_.reserve(std::max(size, kReadBytes) + kSlack), size, first.offset);
+  }
+
+  Fault check_in_pieces(int64_t offset, int64_t length) {
+    uint8_t* piece = scratch_.reserve(kReadBytes);
+    uint32_t crc = ~0u;
+    for (int64_t done = 0; done < length; done += kReadBytes) {
+      const int64_t size = std::min(length - done, kReadBytes);
+      if (const Fault fault = file_.read(piece, size, offset + done)) return fault;
+      crc = crc_kernels().back().update(crc, piece, size);
+    }
+    if (const Fault fault = file_.read(piece, 4, offset + length)) return fault;
+    return {mask_crc(~crc) == load<uint32_t>(piece) ? Problem::none : Problem::bad_payload};
   }
 
   // Scattered reads of a file that is not cached would each wait for the disk. This asks for all at once.

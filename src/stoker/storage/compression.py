@@ -28,6 +28,10 @@ class Inflated:
         self.damage: str | None = None  # why the data ended early, once it has
         self._pieces = _inflate(read, compression)
 
+    def read(self, offset: int, size: int, check: Callable[[], None]) -> bytes:
+        self.cover(offset, size, check)
+        return self.window[offset - self.base : offset - self.base + size]
+
     def cover(self, offset: int, size: int, check: Callable[[], None]) -> None:
         """Makes the window hold `size` bytes from `offset`, or all that are left. `check` may raise."""
         end = self.base + len(self.window)

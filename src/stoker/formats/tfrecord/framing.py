@@ -22,7 +22,8 @@ from stoker.storage.compression import Inflated
 BLOCK, START, SIZE, OFFSET = range(4)
 
 _WINDOW_BYTES = 1 << 20
-_MOST_GUESSED_BYTES = 64 << 20
+# A longer record is given no memory until its checksum has vouched for its length.
+_TRUSTED_BYTES = 64 << 20
 _END = -1
 
 
@@ -108,7 +109,7 @@ class _Frames(Cursor):
         offset = self._offset
         where = self._files.where(self._number, self._record, offset)
         header = self._peek(offset, HEADER_BYTES)
-        length = int.from_bytes(header[:8], "little")
+        length, counts = int.from_bytes(header[:8], "little"), False
         if len(header) < HEADER_BYTES:
             error = self._early_end() or (faults.record_error(where, Problem.CUT, -1) if header else None)
             self._offset = _END
@@ -116,13 +117,16 @@ class _Frames(Cursor):
             error, self._lost = faults.record_error(where, Problem.BAD_HEADER), True
         elif length > _native.MAX_RECORD_BYTES:
             error, self._lost = faults.record_error(where, Problem.TOO_LONG, length), True
+        elif self._peek(offset + length + FRAME_BYTES - 1, 1):  # It is whole, so it was refused for its checksum.
+            error, counts = faults.record_error(where, Problem.BAD_PAYLOAD), True
+            self._offset += length + FRAME_BYTES
         else:
             error = self._early_end() or faults.record_error(where, Problem.CUT, length)
             self._offset = _END
         if error is None:
             return None
         block = Spans(np.array([[_native.NOWHERE, 0, 0, offset]]), [])
-        return self._chunk(block, {0: Failure(error, counts=False)})
+        return self._chunk(block, {0: Failure(error, counts=counts)})
 
     def _next_header(self) -> int:
         # Mending comes first, since a search could stop inside a payload that itself holds records.
@@ -161,7 +165,7 @@ class _Plain(_Frames):
         stride = int.from_bytes(header[:8], "little") + FRAME_BYTES
         if (self._size - self._offset) % stride or self._peek(self._size - stride, HEADER_BYTES) != header:
             return 0
-        return stride if stride <= _MOST_GUESSED_BYTES else 0
+        return stride if stride <= _TRUSTED_BYTES else 0
 
     def _peek(self, offset: int, size: int) -> bytes:
         return self._files.read(self._number, offset, size)
@@ -193,19 +197,33 @@ class _Compressed(_Frames):
         super().__init__(files, number, state, lap, check)
         self._compression = compression
         self._stream = Inflated(functools.partial(files.read, number), compression)
+        self._scout = Inflated(functools.partial(files.read, number), compression)  # runs ahead, over long records
 
     def _peek(self, offset: int, size: int) -> bytes:
-        stream = self._stream
-        stream.cover(offset, size, self._check)
-        return stream.window[offset - stream.base : offset - stream.base + size]
+        return self._stream.read(offset, size, self._check)
 
     def _walk(self, most: int) -> tuple[Array, list[bytes]]:
         stream, offset = self._stream, self._offset
         header = self._peek(offset, HEADER_BYTES)
         length = int.from_bytes(header[:8], "little")
         if len(header) == HEADER_BYTES and length <= _native.MAX_RECORD_BYTES and _native.header_is_intact(header):
+            if length > _TRUSTED_BYTES and not self._payload_is_intact(offset + HEADER_BYTES, length):
+                return _spans(b""), []
             stream.cover(offset, length + FRAME_BYTES, self._check)
         return _spans(_native.walk(stream.window, offset - stream.base, most, stream.base)), [stream.window]
+
+    def _payload_is_intact(self, offset: int, length: int) -> bool:
+        crc, end = 0, offset + length
+        while offset < end:
+            size = _WINDOW_BYTES if end - offset >= 2 * _WINDOW_BYTES else end - offset
+            piece = self._scout.read(offset, size, self._check)
+            if len(piece) < size:
+                return False
+            # XOR-ing the CRC so far into the next four bytes continues it.
+            crc = _native.crc32c((int.from_bytes(piece[:4], "little") ^ crc).to_bytes(4, "little") + piece[4:])
+            offset += size
+        masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32
+        return self._scout.read(end, 4, self._check) == masked.to_bytes(4, "little")
 
     def _early_end(self) -> DataError | None:
         if self._stream.damage is None:
