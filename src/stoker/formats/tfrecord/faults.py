@@ -31,7 +31,8 @@ class Where(NamedTuple):
 
 
 def broken_stream(where: Where, compression: str, cause: str) -> DataError:
-    return where.error(f"the {compression} stream is damaged: {cause}. {_RESTORE}")
+    doubt = "" if where.offset else "this is no TFRecord file, or "
+    return where.error(f"{doubt}the {compression} stream is damaged: {cause}. {_RESTORE}")
 
 
 def record_error(where: Where, problem: Problem, found: int = 0) -> DataError:
@@ -52,7 +53,7 @@ def record_error(where: Where, problem: Problem, found: int = 0) -> DataError:
         case Problem.CUT:
             what = f"the file is cut short: it ends within this record of {found} bytes. {_RESTORE}"
         case Problem.MISPLACED:
-            what = "the record is not where the index says. Delete the index, and it will be built again."
+            what = "its length is not what it was a moment ago. Let the file's writer finish, then read it again."
         case Problem.BAD_PAYLOAD:
             what = f"its data do not match their CRC32C checksum, so the file is damaged. {_RESTORE}"
         case Problem.TOO_DEEP:

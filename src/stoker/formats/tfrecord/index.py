@@ -26,7 +26,7 @@ from stoker.storage.cache_folder import cache_folder
 
 MAGIC = b"STOKERIX"
 VERSION = 1
-# Magic, version, CRC32C of the offsets, count, stride, the data's stamp (four words), CRC32C of all that.
+# Magic, version, CRC-32 of the offsets, count, stride, the data's stamp (four words), CRC32C of all that.
 _HEADER = struct.Struct("<8sIIqq4QI4x")
 # Offsets beyond this many bytes stay in their index files, and are read as they are needed.
 IN_MEMORY_BYTES = 16 << 20
@@ -59,14 +59,19 @@ class RecordIndex:
         spans = np.empty((len(tags), 4), np.int64)
         number = self._native.locate(tags, spans)
         if number >= 0:
-            path = self._identify(number)[0]
-            with contextlib.suppress(OSError):
-                os.unlink(path)
-            raise StorageError(
-                f"{path}: the index of {self._files.paths[number]} was damaged or removed while in use. "
-                "Make the dataset again, and it will be rebuilt."
-            )
+            raise self.discard(number)
         return Spans(spans, [])
+
+    def discard(self, number: int) -> StorageError:
+        """Removes a file's index, which has turned out to be wrong, and gives the error that says so."""
+        path = self._identify(number)[0]
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+        fix = "Delete it and make" if os.path.exists(path) else "Make"
+        return StorageError(
+            f"{path}: the index of {self._files.paths[number]} is out of date, or was damaged or removed while in "
+            f"use. {fix} the dataset again, and the index will be rebuilt."
+        )
 
     def _identify(self, number: int) -> tuple[str, tuple[int, ...]]:
         """The index file's path, and a stamp that changes when the data do."""
@@ -103,10 +108,15 @@ class RecordIndex:
                 status = os.fstat(file.fileno())
                 if status.st_size != _HEADER.size + 8 * (count + 1):
                     return None
-                if status.st_size > self._room:
-                    return _Entry(count, size, stored=(os.fsencode(path), status.st_size, status.st_mtime_ns))
-                offsets = file.readall()
-                return _Entry(count, size, offsets=offsets) if _native.crc32c(offsets) == offsets_crc else None
+                if status.st_size <= self._room:
+                    offsets = file.readall()
+                    return _Entry(count, size, offsets=offsets) if zlib.crc32(offsets) == offsets_crc else None
+                found = 0
+                while piece := file.read(1 << 20):
+                    self._check()
+                    found = zlib.crc32(piece, found)
+                stored = (os.fsencode(path), status.st_size, status.st_mtime_ns)
+                return _Entry(count, size, stored=stored) if found == offsets_crc else None
         except (OSError, struct.error):
             return None
 
@@ -124,7 +134,7 @@ class RecordIndex:
         sizes = np.diff(offsets)
         stride = int(sizes[0]) if (sizes == sizes[0]).all() else 0
         body = b"" if stride else offsets.tobytes()
-        fields = (MAGIC, VERSION, _native.crc32c(body), len(sizes), stride, *stamp)
+        fields = (MAGIC, VERSION, zlib.crc32(body), len(sizes), stride, *stamp)
         self._save(path, _HEADER.pack(*fields, _native.crc32c(_HEADER.pack(*fields, 0)[:-8])) + body)
         return self._load(path, stamp, size) or _Entry(len(sizes), size, stride, body or None)
 

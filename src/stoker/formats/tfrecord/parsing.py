@@ -15,6 +15,7 @@ from stoker.formats.tfrecord.encoding import encode_default
 from stoker.formats.tfrecord.features import BYTES, Column, Fixed, Ragged, Raw
 from stoker.formats.tfrecord.files import RecordFiles
 from stoker.formats.tfrecord.framing import OFFSET, Spans
+from stoker.formats.tfrecord.index import RecordIndex
 from stoker.runtime import nests, ragged
 from stoker.runtime.chunk import ORDINAL, SPLIT, Block, Chunk, Columns, Failure, Rows
 from stoker.runtime.ragged import Array
@@ -40,7 +41,7 @@ class Parser:
     def gives_columns(self) -> bool:
         return bool(self.columns) or not self.parse
 
-    def read(self, files: RecordFiles, chunk: Chunk, pool: _native.Pool, *, indexed: bool) -> Chunk:
+    def read(self, files: RecordFiles, chunk: Chunk, pool: _native.Pool, index: RecordIndex | None) -> Chunk:
         spans = chunk.block
         assert isinstance(spans, Spans)
         buffers, found = _native.decode(
@@ -48,7 +49,7 @@ class Parser:
         )
         report = _Report(files, chunk.tags, spans.spans, chunk.failures)
         for fault in found:
-            report.fault(fault, self.columns, indexed)
+            report.fault(fault, self.columns, index)
         block: Block
         if self.columns:
             block = Columns(self._layout, self._leaves(buffers, len(chunk), report), sum(map(len, buffers)))
@@ -78,15 +79,18 @@ class _Report:
             self._tags.item(row, SPLIT), self._tags.item(row, ORDINAL), self._spans.item(row, OFFSET)
         )
 
-    def fault(self, fault: _native.Fault, columns: list[Column], indexed: bool) -> None:
+    def fault(self, fault: _native.Fault, columns: list[Column], index: RecordIndex | None) -> None:
         row, problem = fault.row, fault.problem
         if problem in (Problem.UNREADABLE, Problem.CHANGED):
             failure = Failure(self._files.error(self._tags.item(row, SPLIT), fault), counts=False, fatal=True)
+        elif problem is Problem.MISPLACED and index is not None:
+            # The data are sound, so ignore_errors must not drop them.
+            failure = Failure(index.discard(self._tags.item(row, SPLIT)), counts=False, fatal=True)
         elif fault.column >= 0:
             failure = Failure(faults.feature_error(self.where(row), fault, columns[fault.column]))
         else:
             error = faults.record_error(self.where(row), problem, fault.found)
-            failure = Failure(error, misread=problem in faults.FRAMING and not indexed)
+            failure = Failure(error, misread=problem in faults.FRAMING and index is None)
         self.failures[row] = failure
 
 
@@ -95,7 +99,7 @@ def _native_column(column: Column) -> tuple[bytes, Kind, _native.Layout, _native
     if isinstance(column.leaf, Fixed) and column.leaf.default is not None:
         try:
             fallback = encode_default(column.leaf)
-        except ValueError as error:
+        except (ValueError, TypeError) as error:
             raise PipelineError(f'The default of feature "{column.name}" cannot be used: {error}.') from None
     layout = _LAYOUTS[type(column.leaf)]
     return column.key.encode(), column.kind, layout, column.place, column.count, column.optional, fallback
@@ -165,11 +169,18 @@ def _stored(buffers: list[_native.Buffer], report: _Report) -> Iterator[dict[str
                     stepped[strings[key].decode()] = _stored_steps(lists[first:last], pools)
                 else:
                     kind, begin, end = lists[first]
+                    if not kind and _is_map_entry(strings[key]):
+                        raise ValueError("the record is a list of Examples")
                     features[strings[key].decode()] = pools[kind][begin:end]
         except ValueError:
             report.failures[row] = Failure(faults.record_error(report.where(row), Problem.MALFORMED))
         yield features | {f"{name}/steps" if name in features else name: steps for name, steps in stepped.items()}
         start = stop
+
+
+def _is_map_entry(key: bytes) -> bool:
+    """A message that holds Examples, such as ExampleListWithContext, parses as one whose keys are their entries."""
+    return len(key) > 2 and key[0] == 0x0A and key[2 + key[1] : 3 + key[1]] == b"\x12"
 
 
 def _stored_steps(steps: list[list[int]], pools: tuple[Array, ...]) -> ragged.RaggedArray:

@@ -124,8 +124,8 @@ class TFRecords(Node):
         return Verified((Stage((Frames((), self),), (Parse(self),), batch_size=batch_size),))
 
     def gather(self, tags: Array, context: Context) -> Chunk:
-        chunk = Chunk(self.data.index().locate(tags), tags)
-        return self.parser.read(self.data.files, chunk, context.pool, indexed=True)
+        index = self.data.index()
+        return self.parser.read(self.data.files, Chunk(index.locate(tags), tags), context.pool, index)
 
 
 @frozen
@@ -164,7 +164,7 @@ class Parse(Step):
         return Work.PYTHON if self.source.python else Work.NATIVE
 
     def apply(self, chunk: Chunk, context: Context) -> Chunk:
-        return self.source.parser.read(self.source.data.files, chunk, context.pool, indexed=False)
+        return self.source.parser.read(self.source.data.files, chunk, context.pool, index=None)
 
 
 @frozen
