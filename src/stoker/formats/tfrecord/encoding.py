@@ -28,6 +28,11 @@ def _array(value: Any) -> Array:
     if isinstance(value, bytearray | memoryview):
         value = bytes(value)
     array = np.asarray(value)
+    if array.dtype.kind == "f" and isinstance(value, list | tuple) and array.size and np.abs(array).max() >= 2**63:
+        # NumPy makes floats of integers that no one integer type holds.
+        exact = np.array(value, object)
+        if all(isinstance(item, int | np.integer) for item in exact.flat):
+            return exact
     # Through NumPy's string types, trailing zero bytes would be lost.
     return np.array(value, object) if array.dtype.kind in "SUT" else array
 
@@ -40,12 +45,10 @@ def encode_feature(value: Any, leaf: Leaf | None = None) -> bytes:
     if isinstance(leaf, Raw):
         if isinstance(value, bytes):
             array = np.frombuffer(value, leaf.dtype).reshape(leaf.shape)
-        if array.shape != leaf.shape or not np.can_cast(array.dtype, leaf.dtype, "same_kind"):
+        whole = array.dtype.kind in "iu" and leaf.dtype.kind in "iu"
+        if array.shape != leaf.shape or not (whole or np.can_cast(array.dtype, leaf.dtype, "same_kind")):
             raise ValueError(f"it is {array.dtype} of shape {array.shape}, which {leaf!r} cannot hold")
-        cast = array.astype(leaf.dtype, copy=False)
-        if cast.dtype.kind in "iu" and cast is not array and (cast != array).any():
-            raise ValueError(f"it holds a value beyond the range of {leaf!r}")
-        return _field(1, _field(1, cast.tobytes()))
+        return _field(1, _field(1, _checked_cast(array, leaf).tobytes()))
     if isinstance(leaf, Fixed) and array.size != np.prod(leaf.shape):
         raise ValueError(f"it has shape {array.shape}, which does not fit {leaf!r}")
     if leaf is None and isinstance(value, list | tuple) and not array.size:
@@ -55,6 +58,8 @@ def encode_feature(value: Any, leaf: Leaf | None = None) -> bytes:
         return _field(1, b"".join(_field(1, _string(item)) for item in array.flat))
     if array.dtype.kind not in "biuf" and array.size:
         raise ValueError(f"it holds {array.dtype} values. Write numbers, bytes or strings, or name it as Raw")
+    if leaf is not None:
+        _checked_cast(array, leaf)  # What the same spec could not read back is not written.
     if kind == "f":
         return _field(2, _field(1, _floats(array, warn=leaf is None and array is value)))
     with np.errstate(invalid="ignore"):
@@ -62,6 +67,17 @@ def encode_feature(value: Any, leaf: Leaf | None = None) -> bytes:
     if array.dtype.kind in "uf" and (integers.reshape(array.shape) != array).any():
         raise ValueError("it holds a value that is no int64. Name it as Raw to keep it")
     return _field(3, _field(1, _native.encode_varints(integers)))
+
+
+def _checked_cast(array: Array, leaf: Leaf) -> Array:
+    if array.dtype == leaf.dtype:
+        return array
+    with np.errstate(over="ignore", invalid="ignore"):
+        cast = array.astype(leaf.dtype)
+    kind = cast.dtype.kind
+    if array.size and kind in "biufc" and np.any(np.isinf(cast) > np.isinf(array) if kind in "fc" else cast != array):
+        raise ValueError(f"it holds a value that {leaf!r} cannot hold")
+    return cast
 
 
 def _string(item: Any) -> bytes:
@@ -92,8 +108,6 @@ def encode_default(leaf: Fixed) -> bytes:
     array = _array(leaf.default)
     if array.size == 1:
         array = np.broadcast_to(array.reshape(()), leaf.shape)
-    if leaf.dtype.kind in "biu" and array.dtype.kind in "iu" and (array.astype(leaf.dtype) != array).any():
-        raise ValueError(f"it is beyond the range of {leaf.dtype}")
     return encode_feature(array, leaf)
 
 

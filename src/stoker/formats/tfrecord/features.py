@@ -24,7 +24,7 @@ def _dtype(given: Any, kinds: str, spec: str) -> np.dtype[Any]:
     except TypeError:
         raise PipelineError(f'{spec} was given the dtype {given!r}. Use one such as "float32" or "bytes".') from None
     dtype = BYTES if dtype.kind == "S" and not dtype.itemsize else dtype
-    if given is None or dtype.kind not in kinds or (dtype.hasobject and dtype != BYTES):
+    if given is None or dtype.kind not in kinds or not dtype.itemsize or (dtype.hasobject and dtype != BYTES):
         allowed = 'integers, floats, bool or "bytes"' if "O" in kinds else "numbers"
         raise PipelineError(f"{spec} holds {allowed}, but was given the dtype {given!r}.")
     return dtype
