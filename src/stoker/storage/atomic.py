@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterator, Sequence
 
@@ -13,6 +14,9 @@ def replacing(paths: Sequence[str], *, durable: bool = True) -> Iterator[list[st
     drafts: list[str] = []
     try:
         for path in paths:
+            # A rename would destroy a pipe or a device, and would fail on a folder after earlier ones had succeeded.
+            if os.path.exists(path) and not os.path.isfile(path):
+                raise OSError(errno.EEXIST, f"{path} exists and is not a regular file")
             folder, name = os.path.split(os.path.abspath(path))
             os.makedirs(folder, exist_ok=True)
             draft = os.path.join(folder, f".{name[:40]}.{os.urandom(6).hex()}.tmp")

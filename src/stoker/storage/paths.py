@@ -15,8 +15,9 @@ Paths: TypeAlias = Path | Iterable[Path]
 
 _BRACE_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
-# What Hadoop, Spark and Beam leave beside their output. Other names that start with "_" are data.
-_MARKER = re.compile(r"_(SUCCESS|temporary|metadata|common_metadata|(committed|started)_\d+)")
+# What Hadoop, Spark and Beam leave beside their output, and Stoker's own indexes.
+# Other names that start with "_" are data.
+_MARKER = re.compile(r"_(SUCCESS|temporary|metadata|common_metadata|(committed|started)_\d+)|.*\.[0-9a-f]{16}\.index")
 
 
 def expand(paths: Paths) -> list[str]:
@@ -58,14 +59,16 @@ def _match(pattern: str) -> list[str]:
         return files
     if os.path.exists(path):
         return [path]
-    files = sorted(f for f in glob.glob(path, recursive=True) if not os.path.isdir(f) and _is_data(f))
+    named = set(path.split(os.sep))  # A marker that the pattern spells out is wanted.
+    matches = (f for f in glob.glob(path, recursive=True) if not os.path.isdir(f))
+    files = sorted(f for f in matches if all(part in named or _is_data(part) for part in f.split(os.sep)))
     if not files:
         raise StorageError(f"{pattern}: no file matches. {_neighbours(path)}")
     return files
 
 
-def _is_data(path: str) -> bool:
-    return not _MARKER.fullmatch(os.path.basename(path))
+def _is_data(name: str) -> bool:
+    return not _MARKER.fullmatch(name)
 
 
 def _walk(folder: str, ancestors: frozenset[str]) -> Iterator[str]:
