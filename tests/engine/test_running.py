@@ -1,0 +1,180 @@
+"""Where functions run, how far ahead, and within how much memory."""
+
+import itertools
+import threading
+import time
+
+import numpy as np
+import pytest
+from processes import eventually, run_script
+
+import stoker
+from stoker.machine import limits
+from stoker.runtime.memory import parse_size
+
+
+class Overlap:
+    """Records how many threads are inside at once. It holds a lock, so it cannot be pickled."""
+
+    def __init__(self):
+        self.lock, self.inside, self.most = threading.Lock(), 0, 0
+
+    def __len__(self):
+        return 60
+
+    def __call__(self, n):
+        with self.lock:
+            self.inside += 1
+            self.most = max(self.most, self.inside)
+        time.sleep(0.002)
+        with self.lock:
+            self.inside -= 1
+        return n
+
+    __getitem__ = __call__
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3, 8])
+def test_take_gives_that_many_at_any_worker_count(workers):
+    for source in (stoker.range(1000).shuffle(), stoker.from_generator(itertools.count)):
+        loader = source.map(abs).filter(bool).take(200).loader(executor="threads", workers=workers)
+        assert len(set(loader)) == len(list(loader)) == 200
+
+
+@pytest.mark.parametrize("source", [stoker.range(100), stoker.from_generator(lambda: range(100))])
+def test_inline_runs_in_order_on_the_consumers_thread_with_no_read_ahead(source):
+    calls = []
+
+    def record(n):
+        calls.append((n, threading.get_ident()))
+        return n
+
+    batches = iter(source.map(record, executor="inline").skip(1).filter(lambda n: n % 2).batch(3).prefetch(9))
+    for step in range(1, 10):
+        next(batches)
+        assert calls == [(n, threading.get_ident()) for n in range(6 * step)]
+
+
+def test_num_parallel_calls_runs_that_many_at_once():
+    barrier = threading.Barrier(4)
+    assert sorted(stoker.range(4).map(lambda n: barrier.wait(30), num_parallel_calls=4)) == [0, 1, 2, 3]
+
+
+_first_thread = {}
+
+
+def _waits_for_a_second_thread(n):
+    time.sleep(0.002)
+    return _first_thread.setdefault("id", threading.get_ident()) != threading.get_ident()
+
+
+def test_a_slow_function_gets_more_threads_unasked():
+    assert any(stoker.range(5000).map(_waits_for_a_second_thread).loader(workers=2))
+
+
+def test_objects_that_may_not_be_thread_safe_get_one_thread_at_a_time():
+    for make in (stoker.from_sequence, lambda shared: stoker.range(60).map(shared).prefetch(4).map(shared)):
+        shared = Overlap()
+        assert list(make(shared).loader(workers=4)) == list(range(60))
+        assert shared.most == 1
+
+
+def test_the_user_can_vouch_for_a_sequence():
+    class Together(list):
+        def __getitem__(self, n):
+            return barrier.wait(30)
+
+    barrier = threading.Barrier(2)
+    assert sorted(stoker.from_sequence(Together("ab")).loader(executor="threads", workers=2)) == [0, 1]
+
+
+def test_work_runs_ahead_of_the_consumer_but_not_without_bound():
+    calls = []
+    elements = iter(stoker.range(10**6).map(lambda n: calls.append(n) or np.zeros(100_000)).prefetch(30))
+    next(elements)
+    assert eventually(lambda: len(calls) > 30)
+    time.sleep(0.1)
+    assert len(calls) < 100
+
+
+def test_batches_are_writable_and_never_change_while_a_view_is_alive():
+    data = np.arange(400.0)[:, None] * np.ones(4096)
+    for dataset in (stoker.from_arrays(data), stoker.from_arrays(data).map(np.copy)):
+        kept = []
+        for number, batch in enumerate(dataset.repeat(3).batch(8)):
+            batch += 1
+            if number % 7 == 0:
+                kept.append((number, memoryview(batch[3, 5:9])))
+        assert all(view.tolist() == [(8 * number + 3) % 400 + 1] * 4 for number, view in kept)
+
+
+def test_the_ledger_keeps_read_ahead_within_the_budget_and_is_repaid():
+    dataset = stoker.range(300).map(lambda n: np.full(25_000, n, np.int32), num_parallel_calls=16)
+    with dataset.loader(memory="1MB") as loader:
+        for n, element in enumerate(loader):
+            assert element[0] == n
+            if n == 100:
+                loader._resources.ledger.peak = 0  # Sizes are unknown for the first tasks.
+            time.sleep(0.0005)
+        assert 300_000 < loader._resources.ledger.peak <= 1_000_000
+        assert loader._resources.ledger.charged() == 0
+
+
+def test_a_budget_below_one_batch_is_slow_but_right():
+    batches = stoker.from_arrays(np.arange(20_000)).batch(1000).loader(memory=100)
+    assert np.concatenate(list(batches)).tolist() == list(range(20_000))
+
+
+def test_a_shuffle_buffer_that_cannot_fit_says_what_needs_how_much():
+    with pytest.raises(stoker.BudgetError, match=r"shuffle\(500\).* needs .* MB, but the memory budget is 1 MB"):
+        list(stoker.range(1000).map(lambda n: np.zeros(1000)).shuffle(500).loader(memory="1MB"))
+
+
+@pytest.mark.parametrize(("text", "size"), [("2GB", 2 * 10**9), ("1.5 MiB", 3 << 19), ("64m", 64 * 10**6), (9, 9)])
+def test_sizes(text, size):
+    assert parse_size(text) == size
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/job/task", {"job/cpu.max": "50000 100000", "job/task/cpu.max": "max 100000", "memory.max": "4096"}),
+        (
+            "3:cpu,cpuacct:/job\n2:memory:/job",
+            {
+                "cpu,cpuacct/job/cpu.cfs_quota_us": "100000",
+                "cpu,cpuacct/job/cpu.cfs_period_us": "100000",
+                "memory/job/memory.limit_in_bytes": "4096",
+            },
+        ),
+    ],
+)
+def test_cgroups_limit_cores_and_memory(tmp_path, monkeypatch, membership, files):
+    for name, text in {**files, "self": membership}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(limits, "CGROUP_ROOT", str(tmp_path))
+    monkeypatch.setattr(limits, "MEMBERSHIP", str(tmp_path / "self"))
+    assert (limits.cores(), limits.memory()) == (1, 4096)
+
+
+def test_explain_shows_the_rewritten_plan_and_what_it_has_cost():
+    dataset = stoker.range(100).map(abs).shuffle().take(50).filter(bool).batch(10)
+    assert "1. range(100).shuffle().take(50) + map(abs) + filter(bool)\n" in dataset.explain()
+    with dataset.loader() as loader:
+        list(loader)
+        assert "map(abs): 50 rows in" in loader.explain()
+
+
+def test_stoker_is_a_good_guest():
+    script = """
+    import gc, random, signal, sys, numpy as np
+    def settings():
+        handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+        return sys.getswitchinterval(), gc.get_threshold(), handlers, random.getstate(), np.random.get_state()[1].sum()
+    before = settings()
+    import stoker
+    list(stoker.range(99).shuffle().random_map(lambda n, rng: rng.random()).batch(4))
+    print(settings() == before, {"torch", "tensorflow", "jax", "rich", "typer"} & set(sys.modules))
+    """
+    assert run_script(script).stdout == "True set()\n"

@@ -1,0 +1,87 @@
+"""Random pipelines give what a naive interpreter gives, however they run and wherever they are resumed."""
+
+import itertools
+from random import Random
+
+import pytest
+from naive import interpret, outcome, plain
+from programs import build, loader_of, random_program, random_settings, through_json
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return str(tmp_path_factory.mktemp("programs"))
+
+
+def programs(block, count):
+    return ((random_program(random), random) for random in map(Random, range(1000 * block, 1000 * block + count)))
+
+
+@pytest.mark.parametrize("block", range(8))
+def test_every_executor_worker_count_and_chunk_size(block, folder):
+    grid = [("inline", None), (None, None), ("threads", 1), ("threads", 2), ("threads", 5)]
+    for program, _ in programs(block, 40):
+        dataset, expected = build(program, folder), outcome(interpret(program))
+        for (executor, workers), chunk_rows in itertools.product(grid, [None, 1, 3, 64]):
+            with loader_of(dataset, executor=executor, workers=workers, chunk_rows=chunk_rows) as loader:
+                assert outcome(loader) == expected, (program, executor, workers, chunk_rows)
+
+
+@pytest.mark.parametrize("block", range(10, 14))
+def test_later_epochs_and_a_tight_budget(block, folder):
+    for program, random in programs(block, 100):
+        with loader_of(build(program, folder), memory=100_000, **random_settings(random)) as loader:
+            for epoch in (0, 1, 7):
+                loader.set_epoch(epoch)
+                assert outcome(loader) == outcome(interpret(program, epoch)), (program, epoch)
+
+
+@pytest.mark.parametrize("block", range(20, 28))
+def test_resuming_at_every_position(block, folder):
+    for program, random in programs(block, 40):
+        dataset, expected = build(program, folder), outcome(interpret(program, 1))
+        with loader_of(dataset, **random_settings(random)) as loader:
+            loader.set_epoch(1)
+            states = [loader.state_dict()]
+            outcome(states.append(loader.state_dict()) for _ in loader)
+        for position, state in enumerate(states):
+            with loader_of(dataset, **random_settings(random)) as loader:
+                loader.load_state_dict(through_json(state))
+                assert outcome(loader) == expected[position:], (program, position)
+
+
+@pytest.mark.parametrize("block", range(30, 34))
+def test_resuming_again_and_again(block, folder):
+    for program, random in programs(block, 80):
+        dataset, expected = build(program, folder), outcome(interpret(program))
+        seen, state = [], None
+        while True:
+            with loader_of(dataset, **random_settings(random)) as loader:
+                if state:
+                    loader.load_state_dict(state)
+                wanted = random.randint(1, 4)
+                part = outcome(itertools.islice(loader, wanted))
+                state = through_json(loader.state_dict())
+            seen += part
+            if len(part) < wanted or len(seen) >= len(expected):
+                break
+        assert seen == expected, program
+
+
+@pytest.mark.parametrize("block", range(40, 42))
+def test_the_look_family_agrees_with_iteration(block, folder):
+    indexed = 0
+    for program, _ in programs(block, 200):
+        try:
+            expected = [plain(element) for element in interpret(program)]
+        except ArithmeticError:
+            continue
+        dataset = build(program, folder)
+        assert dataset.count() == len(expected), program
+        if expected:
+            assert plain(dataset.peek()) == expected[0], program
+        if dataset._node.obstacle() is None:
+            indexed += 1
+            assert [plain(dataset[i]) for i in range(len(expected))] == expected, program
+        assert dataset.explain().startswith(repr(dataset).removeprefix("<stoker.Dataset ")[:-1])
+    assert indexed > 20

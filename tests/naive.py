@@ -1,0 +1,289 @@
+"""A sequential interpreter of pipelines, one row at a time, that shares no code with the engine.
+
+A program is `(name, arguments, inputs)`. The hashes are written out again here, which also pins them:
+saved states depend on their values.
+"""
+
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.random.bit_generator import ISeedSequence
+
+MASK = 2**64 - 1
+
+
+class Program(NamedTuple):
+    name: str
+    arguments: tuple = ()
+    inputs: tuple = ()
+
+    def then(self, name, *arguments):
+        return Program(name, arguments, (self,))
+
+    def walk(self):
+        yield self
+        for program in self.inputs:
+            yield from program.walk()
+
+    def __repr__(self):
+        shown = ", ".join(getattr(argument, "__name__", None) or repr(argument) for argument in self.arguments)
+        if len(self.inputs) == 1:
+            return f"{self.inputs[0]!r}.{self.name}({shown})"
+        return f"{self.name}({list(self.inputs) or ''}{shown})"
+
+
+class Row(NamedTuple):
+    value: Any
+    split: int
+    ordinal: int
+    lap: int
+    error: Exception | None = None
+    counts: bool = True
+
+
+class After(NamedTuple):
+    """What an operator must know of those after it."""
+
+    mix: tuple | None = None
+    ignore: bool = False
+
+
+def scramble(x):
+    for _ in range(2):
+        x = (x ^ x >> 32) * 0xD6E8FEB86659FD93 & MASK
+    return x ^ x >> 32
+
+
+def mix(key, *values):
+    for value in values:
+        key = scramble(scramble(key + 0x9E3779B97F4A7C15 & MASK) + value * 0xC2B2AE3D27D4EB4F & MASK)
+    return key
+
+
+def below(random, bound):
+    return random * bound >> 64
+
+
+def permutation(length, key):
+    if length <= 64:
+        order = list(range(length))
+        for left in range(length, 1, -1):
+            other = below(mix(key, left), left)
+            order[left - 1], order[other] = order[other], order[left - 1]
+        return order
+    height = math.isqrt(length)
+    width = -(-length // height)
+    keys = [mix(key, number) for number in range(14 if length < 4096 else 6)]
+
+    def place(position):
+        row, column = divmod(position, width)
+        for first, second in zip(keys[::2], keys[1::2], strict=True):
+            row = (row + below(scramble(first + column & MASK), height)) % height
+            column = (column + below(scramble(second + row & MASK), width)) % width
+        return row * width + column if row * width + column < length else place(row * width + column)
+
+    return [place(position) for position in range(length)]
+
+
+class Words(ISeedSequence):
+    def __init__(self, words):
+        self.words = np.array(words, np.uint64)
+
+    def generate_state(self, n_words, dtype=None):
+        return self.words
+
+
+def stack(values):
+    if isinstance(values[0], dict):
+        return {key: stack([value[key] for value in values]) for key in values[0]}
+    if isinstance(values[0], tuple):
+        return tuple(stack(column) for column in zip(*values, strict=True))
+    return np.array(values)
+
+
+def plain(value):
+    """Lists and numbers only, for comparison."""
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(plain, value))
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def outcome(elements):
+    """The elements, and then the error that ended them, if one did."""
+    seen = []
+    try:
+        for element in elements:
+            seen.append(plain(element))
+    except ArithmeticError as error:
+        seen.append(("error", *error.args))
+    return seen
+
+
+def interpret(program, epoch=0):
+    for row in rows(program, mix(0, epoch)):
+        if row.error:
+            raise row.error
+        yield row.value
+
+
+OPERATORS = {}
+
+
+def operator(function):
+    OPERATORS[function.__name__.rstrip("_")] = function
+    return function
+
+
+NOTHING_AFTER = After()
+
+
+def rows(program, lap, after=NOTHING_AFTER):
+    return OPERATORS[program.name](program, lap, after, *program.arguments)
+
+
+def upstream(program, *names):
+    return sum(other.name in names for other in program.walk()) - 1
+
+
+def attempt(row, function):
+    if row.error:
+        return row
+    try:
+        return row._replace(value=function(row))
+    except ArithmeticError as error:
+        return row._replace(value=None, error=error)
+
+
+@operator
+def values(program, lap, after, kind, items):
+    return (Row(item, 0, ordinal, lap) for ordinal, item in enumerate(items))
+
+
+def in_turn(lanes):
+    while lanes:
+        for lane in list(lanes):
+            if (row := next(lane, None)) is None:
+                lanes.remove(lane)
+            else:
+                yield row
+
+
+@operator
+def files(program, lap, after, kind, contents):
+    def read(numbers):
+        return (Row({"x": x}, n, ordinal, lap) for n in numbers for ordinal, x in enumerate(contents[n]))
+
+    if not after.mix:
+        return read(range(len(contents)))
+    key, reshuffle = mix(after.mix[0], -2), after.mix[1]
+    return in_turn([read([n]) for n in permutation(len(contents), mix(key, lap) if reshuffle else key)])
+
+
+@operator
+def map_(program, lap, after, function):
+    return (attempt(row, lambda row: function(row.value)) for row in rows(program.inputs[0], lap, after))
+
+
+@operator
+def random_map(program, lap, after, function, seed):
+    key = mix(-1 - upstream(program, "random_map"), seed)
+
+    def call(row):
+        words = [mix(key, word, row.lap, row.split, row.ordinal) for word in range(4)]
+        return function(row.value, np.random.Generator(np.random.PCG64(Words(words))))
+
+    return (attempt(row, call) for row in rows(program.inputs[0], lap, after))
+
+
+@operator
+def filter_(program, lap, after, predicate):
+    for row in rows(program.inputs[0], lap, after):
+        verdict = attempt(row, lambda row: predicate(row.value))
+        if verdict.error:
+            yield verdict._replace(counts=False)
+        elif verdict.value:
+            yield row
+
+
+@operator
+def ignore_errors(program, lap, after, limit):
+    return (row for row in rows(program.inputs[0], lap, after._replace(ignore=True)) if not row.error)
+
+
+@operator
+def prefetch(program, lap, after, size):
+    return rows(program.inputs[0], lap, after)
+
+
+@operator
+def shuffle(program, lap, after, size, seed, reshuffle):
+    base = mix(upstream(program, "shuffle"), seed)
+    key = mix(base, lap) if reshuffle else base
+    if size is None:
+        held = list(rows(program.inputs[0], lap))
+        yield from (held[place] for place in permutation(len(held), key))
+        return
+    source = rows(program.inputs[0], lap, after._replace(mix=(base, reshuffle) if size > 1 else None))
+    held = list(itertools.islice(source, size))
+    for draw, row in enumerate(source):
+        slot = below(mix(key, draw), size)
+        yield held[slot]
+        held[slot] = row
+    yield from (held[place] for place in permutation(len(held), mix(key, -1)))
+
+
+@operator
+def repeat(program, lap, after, count):
+    for number in itertools.count() if count is None else range(count):
+        empty = True
+        for row in rows(program.inputs[0], mix(lap, upstream(program, "repeat"), number) if number else lap, after):
+            empty = False
+            yield row
+        if empty and count is None:
+            return
+
+
+def pick(source, wanted, stop=math.inf):
+    place = 0
+    while place < stop and (row := next(source, None)):
+        if not row.counts or wanted(place):
+            yield row
+        place += row.counts
+
+
+@operator
+def take(program, lap, after, count):
+    return pick(rows(program.inputs[0], lap), lambda place: True, count)
+
+
+@operator
+def skip(program, lap, after, count):
+    return pick(rows(program.inputs[0], lap), lambda place: place >= count)
+
+
+@operator
+def shard(program, lap, after, count, index):
+    return pick(rows(program.inputs[0], lap), lambda place: place % count == index)
+
+
+def good_or_all(program, lap, after):
+    return (row for row in rows(program.inputs[0], lap) if not (row.error and after.ignore))
+
+
+def merged(group, combine):
+    failed = [row for row in group if row.error]
+    if failed:
+        return group[0]._replace(value=None, error=failed[0].error, counts=all(row.counts for row in failed))
+    return group[0]._replace(value=combine([row.value for row in group]))
+
+
+@operator
+def batch(program, lap, after, size, drop_remainder):
+    source = good_or_all(program, lap, after)
+    while group := list(itertools.islice(source, size)):
+        if len(group) == size or not drop_remainder:
+            yield merged(group, stack)
