@@ -137,7 +137,8 @@ class _RaggedValues(np.ndarray[Any, Any]):
 
 
 def marked(row: Any) -> Any:
-    return row.view(_RaggedValues).view(np.ndarray) if isinstance(row, np.ndarray) else row
+    # Two views, since NumPy skips a base for that base's own when the latter is of the new array's type.
+    return row.view(_RaggedValues).view().view(np.ndarray) if isinstance(row, np.ndarray) else row
 
 
 def is_row(value: Any) -> bool:
