@@ -34,13 +34,13 @@ Schema::Schema(std::vector<Column> wanted) : columns(std::move(wanted)) {
       const Column& column = columns[c];
       const std::string padded = column.key + std::string(kSlack, '\0');
       const Bytes key{reinterpret_cast<const uint8_t*>(padded.data()), column.key.size()};
-      if (const Key* known = find(key)) {
+      if (const Key* known = table().find(key)) {
         table_[known - table_.data()].scalar = Kind::none;
         first_with_key.push_back(known->column);
         continue;
       }
       const uint64_t head = low_bytes(load<uint64_t>(key.data), key.size);
-      size_t slot = slot_of(head, key);
+      size_t slot = table().slot_of(head, key);
       for (; table_[slot].column >= 0; ++collisions) slot = (slot + 1) & (table_.size() - 1);
       const bool scalar = is_dense(column) && column.layout == Layout::fixed && column.count == 1;
       table_[slot] = {head, key.size, int(c), scalar ? column.kind : Kind::none};
@@ -50,15 +50,15 @@ Schema::Schema(std::vector<Column> wanted) : columns(std::move(wanted)) {
   for (const Column& column : columns) reads_lists |= column.place != Place::features;
 }
 
-inline size_t Schema::slot_of(uint64_t head, Bytes key) const {
+inline size_t Schema::Table::slot_of(uint64_t head, Bytes key) const {
   const uint64_t tail = key.size > 8 ? scramble(load<uint64_t>(key.end() - 8) + key.size) : 0;
-  return ((head ^ tail) * multiplier_) >> shift_;
+  return ((head ^ tail) * multiplier) >> shift;
 }
 
-inline const Schema::Key* Schema::find(Bytes key) const {
+inline const Schema::Key* Schema::Table::find(Bytes key) const {
   const uint64_t head = low_bytes(load<uint64_t>(key.data), key.size);
-  for (size_t slot = slot_of(head, key);; slot = (slot + 1) & (table_.size() - 1)) {
-    const Key& known = table_[slot];
+  for (size_t slot = slot_of(head, key);; slot = (slot + 1) & (~uint64_t{0} >> shift)) {
+    const Key& known = keys[slot];
     if (known.head == head && known.size == key.size &&
         (key.size <= 8 || !std::memcmp(columns[known.column].key.data(), key.data, key.size))) {
       return &known;
@@ -69,20 +69,22 @@ inline const Schema::Key* Schema::find(Bytes key) const {
 
 namespace {
 
-// Decodes a varint of `size` bytes, 1 to 10, without a branch on its size. False if it is not one varint.
+// Decodes a varint of `size` bytes, with no branch on sizes from 1 to 8. False if it is not one varint.
 inline bool one_varint(const uint8_t* at, size_t size, uint64_t& value) {
   constexpr uint64_t kHigh = 0x8080808080808080ull;
-  const uint64_t word = load<uint64_t>(at);
-  if (size > 8) {
-    if ((word & kHigh) != kHigh || size > 10 || at[size - 1] & 0x80 || (size == 10 && !(at[8] & 0x80))) return false;
-  } else if (size_t(__builtin_ctzll((~word & kHigh) | uint64_t{1} << 63)) != 8 * size - 1 || at[size - 1] & 0x80) {
-    return false;
+  uint64_t bits = load<uint64_t>(at), top = 0;
+  if (__builtin_expect(size <= 8, true)) {
+    const uint64_t mask = ~uint64_t{0} >> (64 - 8 * size);
+    bits = (bits & mask) ^ (kHigh & mask >> 8);
+  } else {
+    if (size > 10 || at[size - 1] & 0x80 || (size == 10 && !(at[8] & 0x80))) return false;
+    bits ^= kHigh;
+    top = uint64_t(at[8] & 0x7f) << 56 | (size == 10 ? uint64_t(at[9]) << 63 : 0);
   }
-  uint64_t bits = word & (~uint64_t{0} >> (64 - 8 * std::min<size_t>(size, 8))) & ~kHigh;
-  bits = (bits & 0x007f007f007f007full) | (bits & 0x7f007f007f007f00ull) >> 1;
+  if (bits & kHigh) return false;
+  bits -= (bits & 0x7f007f007f007f00ull) >> 1;
   bits = (bits & 0x00003fff00003fffull) | (bits & 0x3fff00003fff0000ull) >> 2;
-  value = (bits & 0x000000000fffffffull) | (bits & 0x0fffffff00000000ull) >> 4;
-  if (size > 8) value |= uint64_t(at[8] & 0x7f) << 56 | (size == 10 ? uint64_t(at[9]) << 63 : 0);
+  value = uint32_t(bits) | (bits >> 32) << 28 | top;
   return true;
 }
 
@@ -103,6 +105,13 @@ class SchemaSink : public Sink {
   }
 
   bool ordered() const override { return ordered_; }
+
+  void expect(size_t row) const override {
+    for (size_t c = 0; c < found_.size() && !ordered_; ++c) {
+      const size_t size = schema_.columns[c].count * value_bytes(schema_.columns[c]);
+      if (size >= kLine) prepare_out(found_[c].dense + row * size, size);
+    }
+  }
 
   Fault add(size_t row, Bytes payload) override {
     ++record_;
@@ -186,7 +195,7 @@ class SchemaSink : public Sink {
         continue;
       }
       const Bytes entry = wire.sized();
-      const Schema::Key* key = schema_.find(entry_key(entry));
+      const Schema::Key* key = schema_.table().find(entry_key(entry));
       if (!key) continue;
       scalars_ -= std::exchange(found_[key->column].written, 0) == record_;
       entries_[key->column].feature = entry;
@@ -196,9 +205,11 @@ class SchemaSink : public Sink {
 
   // Takes short entries in the form that protobuf writers give them, and returns where the first other one is:
   //   0a size  0a size key  12 size  (12|1a) size  0a size  number
-  const uint8_t* scan_scalars(const uint8_t* at, const uint8_t* end, size_t row) {
+  // It is kept out of line, where the compiler has registers enough for the whole loop.
+  __attribute__((noinline)) const uint8_t* scan_scalars(const uint8_t* at, const uint8_t* end, size_t row) {
     Found* const found = found_.data();
     const uint64_t record = record_;
+    const Schema::Table table = schema_.table();
     size_t scalars = scalars_;
     while (at != end) {
       const uint32_t start = load<uint32_t>(at);
@@ -207,7 +218,7 @@ class SchemaSink : public Sink {
       const uint8_t* value = at + 4 + key_size;
       const size_t feature_size = size - key_size - 4;
       if (load<uint16_t>(value) != (0x12 | feature_size << 8)) break;
-      if (const Schema::Key* key = schema_.find({at + 4, key_size})) {
+      if (const Schema::Key* key = table.find({at + 4, key_size})) {
         Found& column = found[key->column];
         const uint32_t list = load<uint32_t>(value + 2);
         if (key->scalar == Kind::floats && feature_size == 8 && list == 0x040a0612) {
@@ -229,7 +240,7 @@ class SchemaSink : public Sink {
 
   void scan_lists(Bytes lists) {
     each_field(lists, 1, [&](Bytes entry) {
-      if (const Schema::Key* key = schema_.find(entry_key(entry))) {
+      if (const Schema::Key* key = schema_.table().find(entry_key(entry))) {
         entries_[key->column].list = entry;
         entries_[key->column].has_list = record_;
       }
@@ -291,7 +302,7 @@ class SchemaSink : public Sink {
       values_.each_string([&](Bytes value) { raw = value, ++count; });
       if (count != 1) return {Problem::wrong_count, count};
       if (raw.size != column.count) return {Problem::wrong_size, int64_t(raw.size)};
-      std::memcpy(place ? place : out.values.extend(raw.size), raw.data, raw.size);
+      copy_out(place ? place : out.values.extend(raw.size), raw.data, raw.size);
       return {};
     }
     const size_t width = value_bytes(column);

@@ -37,16 +37,24 @@ class Schema {
     Kind scalar = Kind::none;  // set where that is the only such column, and holds one number
   };
 
-  // `key` must be followed by slack.
-  const Key* find(Bytes key) const;
+  // A copy can stay in registers, while members would be loaded again after each write of bytes.
+  struct Table {
+    const Key* keys;
+    const Column* columns;
+    uint64_t multiplier;
+    int shift;
+
+    // `key` must be followed by slack.
+    const Key* find(Bytes key) const;
+    size_t slot_of(uint64_t head, Bytes key) const;
+  };
+  Table table() const { return {table_.data(), columns.data(), multiplier_, shift_}; }
 
   std::vector<Column> columns;
   std::vector<int> first_with_key;  // for each column
   bool reads_lists = false;
 
  private:
-  size_t slot_of(uint64_t head, Bytes key) const;
-
   std::vector<Key> table_;
   int shift_;
   uint64_t multiplier_;

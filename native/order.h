@@ -8,7 +8,7 @@ namespace stoker {
 
 // One row of a chunk's tags; runtime/chunk.py explains the fields.
 struct Tag {
-  int64_t split, ordinal, lap, mark;
+  int64_t split, ordinal, sub, lap, mark;
 };
 
 inline uint64_t scramble(uint64_t x) {

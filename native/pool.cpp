@@ -15,7 +15,9 @@ constexpr size_t kHugePage = 2 << 20;
 
 // Eight sizes between powers of two, so that requests of nearly one size share buffers.
 size_t round_up(size_t size) {
-  const size_t step = size < kSmallest ? 64 : size_t{1} << (60 - __builtin_clzll(size));
+  size_t step = size < kSmallest ? 64 : size_t{1} << (60 - __builtin_clzll(size));
+  // Whole huge pages are aligned by the kernel, and then fault in and translate far more cheaply.
+  if (size >= kHugePage) step = std::max(step, kHugePage);
   return std::max<size_t>((size + step - 1) / step * step, 64);
 }
 

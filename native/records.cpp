@@ -8,7 +8,7 @@ namespace stoker {
 namespace {
 
 // Neighbours are read together up to this size, which stays in the L2 cache while it is checked and parsed.
-constexpr int64_t kReadBytes = 128 << 10;
+constexpr int64_t kReadBytes = 256 << 10;
 // A record beyond this size is read twice: its checksum must vouch for its length before it is given memory.
 constexpr int64_t kTrustedBytes = 64 << 20;
 
@@ -50,7 +50,7 @@ class Reader {
 
   // Calls visit(row, framed bytes, fault) for each row. The bytes last until the next call.
   template <class Visit>
-  void each(Visit visit) {
+  void each(Visit visit, const Sink& sink) {
     for (size_t i = 0; i < places_.size();) {
       const Span& first = span(i);
       if (first.block != kInFile) {
@@ -63,6 +63,7 @@ class Reader {
              places_[stop].offset == first.offset + size && size + span(stop).size <= kReadBytes) {
         size += span(stop++).size;
       }
+      sink.expect(places_[i].row);
       const Fault fault = read(i, size);
       for (; i < stop; ++i) {
         const Span& one = span(i);
@@ -175,7 +176,7 @@ std::vector<Fault> read_records(const Records& records, Sink& sink, const std::s
 
   Reader reader(records, pool);
   if (!reader.sort() || !sink.ordered()) {
-    reader.each(deliver);
+    reader.each(deliver, sink);
     return faults;
   }
   struct Staged {
@@ -187,7 +188,7 @@ std::vector<Fault> read_records(const Records& records, Sink& sink, const std::s
   reader.each([&](size_t row, Bytes framed, Fault fault) {
     staged[row] = {stage.size(), framed.size, fault};
     stage.append(framed);
-  });
+  }, sink);
   stage.reserve(kSlack);
   for (size_t row = 0; row < records.count; ++row) {
     deliver(row, {stage.data() + staged[row].start, staged[row].size}, staged[row].fault);

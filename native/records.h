@@ -45,6 +45,8 @@ class Sink {
   virtual ~Sink() = default;
   // Whether rows must come in order. If not, they come in the order that is best for the disk.
   virtual bool ordered() const { return true; }
+  // This row comes next, and not after its neighbour: fetch its place in memory while it is being read.
+  virtual void expect(size_t) const {}
   virtual Fault add(size_t row, Bytes payload) = 0;
   // Fills the place of a row that failed, undoing whatever `add` left of it.
   virtual void blank(size_t row) = 0;

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "copy.h"
 #include "records.h"
 
 namespace stoker {
@@ -126,7 +127,7 @@ class Values {
     size_t size = 0;
     const auto put_floats = [&](Bytes run) {
       if (run.size % 4) throw WireError{};
-      if (size + run.size <= room) std::memcpy(out + size, run.data, run.size);
+      if (size + run.size <= room) copy_out(out + size, run.data, run.size);
       size += run.size;
     };
     const auto put_int = [&](uint64_t value) {

@@ -41,6 +41,7 @@ class Row(NamedTuple):
     lap: int
     error: Exception | None = None
     counts: bool = True
+    sub: int = 0
 
 
 class After(NamedTuple):
@@ -193,7 +194,7 @@ def random_map(program, lap, after, function, seed):
     key = mix(-1 - upstream(program, "random_map"), seed)
 
     def call(row):
-        words = [mix(key, word, row.lap, row.split, row.ordinal) for word in range(4)]
+        words = [mix(key, word, row.lap, row.split, row.ordinal, row.sub) for word in range(4)]
         return function(row.value, np.random.Generator(np.random.PCG64(Words(words))))
 
     return (attempt(row, call) for row in rows(program.inputs[0], lap, after))

@@ -13,27 +13,26 @@ int export_buffer(PyObject* self, Py_buffer* view, int flags) {
 
 const PyType_Slot kBufferSlots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(export_buffer)}, {0, nullptr}};
 
-// Fills `out` from rows[start:], if those are all Python ints of 64 bits or all Python floats.
-// Returns which ("i" or "f"), or "" for anything else.
-const char* pack_numbers(nb::list rows, size_t start, nb::handle out) {
+// Fills `out` and returns true, if the rows are all Python ints of 64 bits or all Python floats.
+bool pack_numbers(nb::list rows, nb::handle out) {
   const View view(out, true);
   const size_t count = view.count<int64_t>();
-  require(count && start + count <= rows.size(), "rows out of range");
-  PyObject** items = PySequence_Fast_ITEMS(rows.ptr()) + start;
+  require(count && count == rows.size(), "one number is needed for each row");
+  PyObject** items = PySequence_Fast_ITEMS(rows.ptr());
   if (PyFloat_CheckExact(items[0])) {
     for (size_t i = 0; i < count; ++i) {
-      if (!PyFloat_CheckExact(items[i])) return "";
+      if (!PyFloat_CheckExact(items[i])) return false;
       view.as<double>()[i] = PyFloat_AS_DOUBLE(items[i]);
     }
-    return "f";
+    return true;
   }
   for (size_t i = 0; i < count; ++i) {
     int overflow = 0;
-    if (!PyLong_CheckExact(items[i])) return "";
+    if (!PyLong_CheckExact(items[i])) return false;
     view.as<int64_t>()[i] = PyLong_AsLongLongAndOverflow(items[i], &overflow);
-    if (overflow) return "";
+    if (overflow) return false;
   }
-  return "i";
+  return true;
 }
 
 nb::list split_bytes(nb::handle data, nb::handle offsets) {

@@ -8,7 +8,7 @@ namespace {
 
 void fill_tags(nb::handle out, int64_t split, int64_t first, int64_t lap) {
   const View view(out, true);
-  for (size_t i = 0; i < view.count<Tag>(); ++i) view.as<Tag>()[i] = {split, first + int64_t(i), lap, first + int64_t(i)};
+  for (size_t i = 0; i < view.count<Tag>(); ++i) view.as<Tag>()[i] = {split, first + int64_t(i), 0, lap, first + int64_t(i)};
 }
 
 void set_marks(nb::handle tags, int64_t scale, int64_t first, int64_t step) {
@@ -42,7 +42,7 @@ void row_seeds(nb::handle tags, int64_t key, nb::handle out) {
   for (size_t i = 0; i < view.count<Tag>(); ++i) {
     const Tag& tag = view.as<Tag>()[i];
     for (size_t word = 0; word < 4; ++word) {
-      seeds.as<uint64_t>()[4 * i + word] = mix(mix(mix(mix(key, word), tag.lap), tag.split), tag.ordinal);
+      seeds.as<uint64_t>()[4 * i + word] = mix(mix(mix(mix(mix(key, word), tag.lap), tag.split), tag.ordinal), tag.sub);
     }
   }
 }

@@ -62,7 +62,7 @@ def _results(
 ) -> list[Any]:
     results: list[Any] = []
     for stop in [*sorted(failures), len(rows)]:
-        pending = iter(rows[len(results) : stop])
+        pending = iter(rows[len(results) : stop] if failures else rows)
         while len(results) < stop:
             try:
                 for row in pending:

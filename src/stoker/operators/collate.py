@@ -14,14 +14,20 @@ from stoker.runtime.ragged import Array
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_, np.datetime64)
 
 
+def pack_numbers(rows: list[Any]) -> Array | None:
+    """The rows as an array, if all are Python ints of 64 bits or all are Python floats."""
+    kind = type(rows[0])
+    if kind is not int and kind is not float:
+        return None
+    numbers = np.empty(len(rows), kind)
+    return numbers if _native.pack_numbers(rows, numbers) else None
+
+
 def collate(rows: list[Any], pool: _native.Pool, path: str = "element") -> Any:
-    first = rows[0]
-    if type(first) is int or type(first) is float:
-        numbers = np.empty(len(rows), type(first))
-        if _native.pack_numbers(rows, 0, numbers):
-            return numbers
+    if (numbers := pack_numbers(rows)) is not None:
+        return numbers
     kinds = set(map(type, rows))
-    branch = nests.branch_of(first)
+    branch = nests.branch_of(rows[0])
     if branch is not None or len(kinds) > 1:
         _check_nests(rows, kinds, branch, path)
     if branch is None:

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from stoker.operators.calling import failure_for
-from stoker.operators.collate import collate
+from stoker.operators.collate import collate, pack_numbers
 from stoker.plan.node import ENDLESS, Hints, Node, Scope, frozen
 from stoker.plan.stage import Stage
 from stoker.plan.step import Step, Work, run_step
 from stoker.runtime.chunk import ORDINAL, Block, Chunk, Columns, Failure, Index, Rows, State, Trail
-from stoker.runtime.cursor import Cursor
+from stoker.runtime.cursor import Cursor, state_after
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context
 
@@ -60,6 +60,8 @@ class Collate(Step):
     def apply(self, chunk: Chunk, context: Context) -> Chunk:
         groups = chunk.block
         assert isinstance(groups, Groups)
+        if not chunk.failures and (numbers := _as_numbers(groups)) is not None:
+            return Chunk(Rows([numbers[start:stop] for start, stop in groups.bounds], numbers.nbytes), chunk.tags)
         batches: list[Any] = [None] * len(chunk)
         for row, (start, stop) in enumerate(groups.bounds):
             if row not in chunk.failures:
@@ -76,6 +78,12 @@ class Collate(Step):
         if isinstance(members, Columns):
             return members.layout.build(members.leaves)
         return collate(members.rows(), context.pool)
+
+
+def _as_numbers(groups: Groups) -> Array | None:
+    """All the members as one array, if they are plain numbers. Stacking so few bytes batch by batch would
+    cost more than making them."""
+    return pack_numbers(groups.members.items) if isinstance(groups.members, Rows) else None
 
 
 @frozen
@@ -160,13 +168,15 @@ class _Grouping(Cursor):
         if chunk is None or (len(chunk) < size and self._batch.drop_remainder and not chunk.failures):
             return None
         groups = grouped(chunk, range(0, len(chunk), size))
-        ends = {
-            chunk.mark(start): chunk.mark(min(start + size, len(chunk)) - 1) for start in range(0, len(chunk), size)
-        }
-        groups.trail = _groups_trail(ends, chunk.trail)
+        groups.trail = _groups_trail(chunk.marks(), size, chunk.trail)
         return groups
 
 
-def _groups_trail(ends: dict[int, int], inner: Trail) -> Trail:
-    """`ends` has the last mark of each group, by its first."""
-    return lambda mark: inner(mark if mark in ends else ends[mark - 1] + 1)
+def _groups_trail(marks: Array, size: int, inner: Trail) -> Trail:
+    """A group's mark is that of its first row, so the mark just after it stands for the end of the group."""
+
+    def trail(mark: int) -> State:
+        group = int(np.searchsorted(marks[::size], mark))
+        return state_after(inner, marks, min(group * size, len(marks)))
+
+    return trail

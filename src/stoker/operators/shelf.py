@@ -8,7 +8,7 @@ import numpy as np
 
 from stoker import _native
 from stoker.runtime import nests, ragged
-from stoker.runtime.chunk import MARK, Block, Chunk, Columns, Failure, Rows
+from stoker.runtime.chunk import MARK, Block, Chunk, Columns, Failure, Rows, new_tags
 from stoker.runtime.ragged import Array
 
 
@@ -34,7 +34,7 @@ class Shelf:
     def leave_empty(self, slots: Array) -> None:
         """Fills slots with placeholders, whose mark is -1."""
         if len(slots):
-            self._arrays = self._arrays or [np.empty((0, 4), np.int64), np.empty(0, object)]
+            self._arrays = self._arrays or [new_tags(0, 0, 0, 0), np.empty(0, object)]
             self._reach(int(slots.max()) + 1)
             self._arrays[0][slots] = -1
 

@@ -56,7 +56,7 @@ def fuse(node: Node) -> Node:
         return node
     if node.overrides != before.overrides and (before.work is not Work.TRIVIAL or before.overrides != Overrides()):
         return node
-    return Stage(before.parents, before.steps + node.steps, node.overrides, before.batch_size)
+    return Stage(before.parents, before.steps + node.steps, node.overrides, max(before.batch_size, node.batch_size))
 
 
 def place(node: Node) -> Node:

@@ -50,7 +50,7 @@ class Apply(Node):
         return self, dataclasses.replace(hints, batch_size=1) if self.python else hints
 
     def lowered(self, batch_size: int) -> Node:
-        return Stage(self.parents, (self.step,), self.step.overrides)
+        return Stage(self.parents, (self.step,), self.step.overrides, batch_size if self.python else 1)
 
     def gather(self, tags: Array, context: Context) -> Chunk:
         return run_step(self.step, self.parent, self.parent.gather(tags, context), context)
@@ -62,7 +62,7 @@ class Stage(Node):
 
     steps: tuple[Step, ...]
     overrides: Overrides = dataclasses.field(default_factory=Overrides)
-    batch_size: int = 1  # chunks are cut to multiples of this
+    batch_size: int = 1  # chunks end where such batches do, if they are that large
     # Why it runs on its reader's thread, if it does.
     on_demand: str | None = None
 
@@ -97,6 +97,7 @@ class Stage(Node):
                 chosen=self._threads_chosen(resources),
                 python=self.work is Work.PYTHON,
                 granule=self.granule,
+                batch_size=self.batch_size,
                 chunk_bytes=resources.ledger.chunk_bytes,
                 fixed_rows=settings.chunk_rows,
             )

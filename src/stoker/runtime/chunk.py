@@ -16,10 +16,12 @@ from stoker.runtime.ragged import Array
 
 # The columns of a chunk's tags.
 #   SPLIT, ORDINAL  The source id: which file, and which row of it.
+#   SUB             The rest of the source id: tells apart the rows that were made from one source row.
 #   LAP             A hash of the epoch and the repeat pass. With the source id it keys the row's draws.
 #   MARK            The row's place in the stream that it is now part of. Marks rise, with gaps where rows
 #                   were dropped, and a row has the same mark in a resumed run.
-SPLIT, ORDINAL, LAP, MARK = range(4)
+TAG_FIELDS = 5
+SPLIT, ORDINAL, SUB, LAP, MARK = range(TAG_FIELDS)
 
 State: TypeAlias = dict[str, Any]
 # Gives the state that resumes at a mark, for the marks of a chunk's rows and the one just after each.
@@ -30,7 +32,7 @@ Index: TypeAlias = slice | Array
 
 def new_tags(count: int, split: int, first: int, lap: int) -> Array:
     """Tags whose ordinals and marks count up from `first`."""
-    tags = np.empty((count, 4), np.int64)
+    tags = np.empty((count, TAG_FIELDS), np.int64)
     _native.fill_tags(tags, split, first, lap)
     return tags
 

@@ -6,7 +6,7 @@ from collections import deque
 
 # Long enough to dwarf the cost of handing a chunk over, short enough to share work out and to stop promptly.
 _CHUNK_SECONDS = 0.003
-_MOST_ROWS = 8192
+_MOST_ROWS = 16384
 # Python code that takes less for a row is bound by the GIL, and more threads would only contend for it.
 _PYTHON_ROW_SECONDS = 20e-6
 
@@ -15,18 +15,32 @@ class Pace:
     """Learns from a stage's recent chunks. It lasts across the passes of a loader."""
 
     def __init__(
-        self, *, threads: int, chosen: bool, python: bool, granule: int, chunk_bytes: int, fixed_rows: int | None
+        self,
+        *,
+        threads: int,
+        chosen: bool,
+        python: bool,
+        granule: int,
+        batch_size: int,
+        chunk_bytes: int,
+        fixed_rows: int | None,
     ) -> None:
         self.most_threads = threads
         self.threads = threads if chosen else 1
         self.chosen = chosen  # the user asked for that many threads
-        self.granule = granule
+        self.granule = granule  # a chunk is always a multiple of this
+        self.batch_size = batch_size
         self.rows = fixed_rows or granule
         self.row_bytes = 0
         self._python = python
         self._chunk_bytes = chunk_bytes
         self._fixed = fixed_rows is not None
         self._costs: deque[float] = deque(maxlen=3)
+
+    def rows_after(self, fed: int) -> int:
+        """The rows for the next chunk. If it can end where a batch does, no list has to be cut and joined."""
+        rows = self.rows
+        return rows if self._fixed or rows < self.batch_size else rows - (fed + rows) % self.batch_size
 
     def observe(self, rows: int, size: int, seconds: float, cpu_seconds: float) -> None:
         # Native work is judged by CPU time, since its wall time includes the wait to get the GIL back.

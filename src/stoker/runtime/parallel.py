@@ -139,14 +139,16 @@ class Threaded(Cursor):
         while True:
             if self._lifetime.stopped:
                 raise Stopped
-            rows, in_flight = pace.rows, self._fed - self._taken
+            rows, in_flight = pace.rows_after(self._fed_rows), self._fed - self._taken
             if self._ahead is not None:
                 rows = min(rows, self._ahead - (self._fed_rows - self._taken_rows))
                 has_room = rows > 0
             else:
                 # The window opens as the reader comes back, so that a glance at one batch stays cheap.
                 opened = self._taken + (pace.threads if pace.chosen else 1)
-                has_room = in_flight < min(opened, pace.threads + max(pace.threads, 3))
+                has_room = in_flight < min(opened, pace.threads + max(pace.threads, 2))
+                if self._taken < 2 and pace.granule > 1:
+                    rows = min(rows, pace.granule)
             charge = rows * pace.row_bytes
             if not in_flight:  # The head of the line is always served.
                 self._account.adjust(charge)
