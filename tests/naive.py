@@ -132,6 +132,7 @@ def interpret(program, epoch=0):
 
 
 OPERATORS = {}
+GROUPING = ("batch", "padded_batch", "sliding_window", "pack")
 
 
 def operator(function):
@@ -212,7 +213,8 @@ def filter_(program, lap, after, predicate):
 
 @operator
 def ignore_errors(program, lap, after, limit):
-    return (row for row in rows(program.inputs[0], lap, after._replace(ignore=True)) if not row.error)
+    early = limit is None or program.inputs[0].name in GROUPING
+    return (row for row in rows(program.inputs[0], lap, after._replace(ignore=early)) if not row.error)
 
 
 @operator
@@ -258,7 +260,7 @@ def pick(source, wanted, stop=math.inf):
 
 @operator
 def take(program, lap, after, count):
-    return pick(rows(program.inputs[0], lap), lambda place: True, count)
+    return pick(rows(program.inputs[0], lap, After(ignore=after.ignore)), lambda place: True, count)
 
 
 @operator
@@ -288,3 +290,177 @@ def batch(program, lap, after, size, drop_remainder):
     while group := list(itertools.islice(source, size)):
         if len(group) == size or not drop_remainder:
             yield merged(group, stack)
+
+
+def pad(arrays):
+    longest = max(map(len, arrays))
+    return np.array([[*array, *[0] * (longest - len(array))] for array in arrays], np.int64)
+
+
+@operator
+def padded_batch(program, lap, after, size):
+    source = good_or_all(program, lap, after)
+    while group := list(itertools.islice(source, size)):
+        yield merged(group, pad)
+
+
+@operator
+def sliding_window(program, lap, after, size, shift):
+    held = list(good_or_all(program, lap, after))
+    return (merged(held[start : start + size], stack) for start in range(0, len(held) - size + 1, shift))
+
+
+@operator
+def bucket(program, lap, after, max_tokens):
+    buckets = {}
+    for row in rows(program.inputs[0], lap):
+        if row.error:
+            yield row._replace(counts=False)
+            continue
+        longest = next(n for power in itertools.count() if (n := int(1.2**power)) >= len(row.value))
+        capacity = max(max_tokens // longest, 1)
+        buckets.setdefault(capacity, []).append(row)
+        if len(buckets[capacity]) == capacity:
+            yield merged(buckets.pop(capacity), pad)
+    yield from (merged(buckets[capacity], pad) for capacity in sorted(buckets, reverse=True))
+
+
+def child(row, place, **changes):
+    return row._replace(sub=row.sub * 0x2545F4914F6CDD1D + place + 1 & MASK, **changes)
+
+
+@operator
+def pack(program, lap, after, length, split):
+    first, cells = None, []
+
+    def flush():
+        nonlocal cells
+        columns = zip(*cells, *[(0, 0, 0)] * (length - len(cells)), strict=True)
+        cells = []
+        return first._replace(
+            value=dict(zip(["tokens", "segment_ids", "positions"], map(np.array, columns), strict=True))
+        )
+
+    for row in good_or_all(program, lap, after):
+        if row.error:
+            cells = []
+            yield row._replace(counts=False)
+            continue
+        if not split and len(cells) + len(row.value) > length:
+            yield flush()
+        for place, token in enumerate(row.value):
+            if not cells:
+                first = child(row, place)
+                cells.append((token, 1, 0))
+            else:
+                cells.append((token, cells[-1][1], cells[-1][2] + 1) if place else (token, cells[-1][1] + 1, 0))
+            if len(cells) == length:
+                yield flush()
+    if cells:
+        yield flush()
+
+
+def opened(row, function):
+    row = attempt(row, lambda row: function(row.value))
+    if row.error:
+        yield child(row, 0, counts=False)
+    elif isinstance(row.value, Program):
+        for inner in rows(row.value, mix(row.lap, row.split, row.ordinal, row.sub)):
+            yield child(row, inner.ordinal, value=inner.value, lap=inner.lap)
+    else:
+        yield from (child(row, place, value=value) for place, value in enumerate(row.value))
+
+
+@operator
+def interleave(program, lap, after, function, cycle, block):
+    """As tf.data documents it."""
+    source, slots, ended = rows(program.inputs[0], lap, After(after.mix)), [None] * cycle, False
+    for turn in itertools.cycle(range(cycle)):
+        if slots[turn] is None and not ended:
+            row = next(source, None)
+            slots[turn], ended = row and opened(row, function), row is None
+        if ended and not any(slots):
+            return
+        for _ in range(block if slots[turn] else 0):
+            if (row := next(slots[turn], None)) is None:
+                slots[turn] = None
+                break
+            yield row
+
+
+@operator
+def flat_map(program, lap, after, function):
+    return interleave(program, lap, after, function, 1, 1)
+
+
+def unstack(value):
+    if isinstance(value, dict):
+        return [dict(zip(value, row, strict=True)) for row in unstack(tuple(value.values()))]
+    return list(zip(*map(unstack, value), strict=True)) if isinstance(value, tuple) else list(value)
+
+
+@operator
+def unbatch(program, lap, after):
+    return flat_map(program, lap, after, unstack)
+
+
+@operator
+def enumerate_(program, lap, after, start):
+    for row in rows(program.inputs[0], lap):
+        yield row._replace(value=(start, row.value))
+        start += row.counts
+
+
+def branch(program, number, lap, after):
+    own = rows(program.inputs[number], lap, After(after.mix))
+    return (row._replace(split=row.split * len(program.inputs) + number) for row in own)
+
+
+@operator
+def concatenate(program, lap, after):
+    return itertools.chain(branch(program, 0, lap, after), branch(program, 1, lap, after))
+
+
+@operator
+def zip_(program, lap, after):
+    return (merged(pair, tuple) for pair in zip(*(rows(side, lap) for side in program.inputs), strict=False))
+
+
+def mixed(program, lap, after, weights, seed, stop):
+    lanes = {number: branch(program, number, lap, after) for number in range(len(weights))}
+    owners = [number for number, weight in enumerate(weights) for _ in range(weight // math.gcd(*weights))]
+    for block in itertools.count():
+        for place in permutation(len(owners), mix(mix(-(1 << 32) & MASK, seed), block)):
+            if owners[place] in lanes:
+                if row := next(lanes[owners[place]], None):
+                    yield row
+                    continue
+                del lanes[owners[place]]
+                if stop == "first" or not lanes:
+                    return
+
+
+OPERATORS["mix"] = mixed
+
+
+def uniform(word):
+    return (word >> 11) * 2.0**-53
+
+
+@operator
+def sample(program, lap, after, weights, count):
+    key = mix(upstream(program, "sample"), 0, -3)
+    for place in range(count):
+        target = uniform(mix(key, 0, lap, 0, place, 0)) * sum(weights)
+        chosen = next(n for n, bound in enumerate(itertools.accumulate(weights)) if bound > target)
+        yield list(rows(program.inputs[0], mix(lap, key, place + 1)))[chosen]
+
+
+@operator
+def split(program, lap, after, part, by_position):
+    """Only straight after a source."""
+    key, held = mix(0, 0, -4), list(rows(program.inputs[0], lap, after if not by_position else NOTHING_AFTER))
+    if by_position:
+        order, cut = permutation(len(held), key), round(0.75 * len(held))
+        return (held[place] for place in (order[cut:] if part else order[:cut]))
+    return (row for row in held if (uniform(mix(key, 0, 0, row.split, row.ordinal, 0)) >= 0.75) == part)

@@ -5,7 +5,7 @@ import json
 import warnings
 
 import numpy as np
-from naive import Program
+from naive import Program, interpret
 
 import stoker
 from stoker.loader import Loader
@@ -50,6 +50,24 @@ def fails_to_decide(element):
 
 def draw(element, rng):
     return total(element) * 3 + int(rng.integers(1000))
+
+
+def tokens(element):
+    return np.arange(total(element) % 7) + total(element) % 100 + 1
+
+
+def as_list(element):
+    return [total(element) + n for n in range(total(element) % 4)]
+
+
+def as_generator(element):
+    yield from as_list(element)
+
+
+def as_dataset(element):
+    return Program("values", ("range", range(total(element), total(element) + total(element) % 5))).then(
+        "shuffle", 3 if total(element) % 2 else None, 0, True
+    )
 
 
 class Facts:
@@ -104,24 +122,72 @@ def add_order_operator(program, facts, random):
         return program.then(name, count)
     if name == "shard":
         count = random.randint(1, 4)
-        return program.then(name, count, random.randrange(count))
-    return program.then(name, random.choice([0, 3, 20, 35] if name == "take" else [0, 1, 4, 9]))
+        return program.then(name, count + 1, random.randrange(count))
+    return program.then(name, random.choice([0, 3, 20, 35] if name == "take" else [1, 4, 9]))
 
 
 def add_group_operator(program, facts, random):
-    if not facts.uniform:
-        program = program.then("map", number)
-    # Whether a failure in a dropped remainder is seen depends on whether it is read at all.
-    drop_remainder = random.random() < 0.3 and not facts.may_fail
-    facts.uniform = drop_remainder
-    return program.then("batch", random.choice([1, 2, 3, 8]), drop_remainder)
+    name = random.choice(["batch", "batch", "padded_batch", "sliding_window", "bucket", "pack"])
+    if name in ("batch", "sliding_window"):
+        if not facts.uniform:
+            program = program.then("map", number)
+        # Whether a failure in a dropped remainder is seen depends on whether it is read at all.
+        if name == "batch" or facts.may_fail:
+            facts.uniform = random.random() < 0.3 and not facts.may_fail
+            program = program.then("batch", random.choice([1, 2, 3, 8]), facts.uniform)
+        else:
+            facts.uniform = True
+            program = program.then(name, random.randint(1, 4), random.randint(1, 5))
+        if random.random() < 0.3:
+            facts.random_access, facts.uniform = False, True
+            return program.then("unbatch")
+        return program
+    program, facts.uniform = program.then("map", tokens), name == "pack"
+    facts.random_access &= name == "padded_batch"
+    if name == "pack":
+        split = random.random() < 0.5
+        return program.then(name, random.choice([3, 4, 16] if split else [6, 9]), split)
+    return program.then(name, random.choice([6, 13]) if name == "bucket" else random.randint(1, 4))
 
 
-def random_program(random):
+def add_expanding_operator(program, facts, random):
+    name = random.choice(["flat_map", "interleave", "interleave", "enumerate"])
+    if name == "enumerate":
+        return program.then(name, random.choice([0, 5]))
+    function = random.choice([as_list, tokens, as_generator, as_dataset])
+    facts.random_access, facts.uniform = False, True
+    if name == "flat_map":
+        return program.then(name, function)
+    return program.then(name, function, random.randint(1, 4), random.randint(1, 3))
+
+
+def add_other_input(program, facts, random):
+    # The other input draws nothing, since its key would depend on the draws of this one.
+    other, its = random_source(random)
+    if its.random_access and random.random() < 0.5:
+        other = other.then("shuffle", None, 0, True)
+    name = random.choice(["concatenate", "zip", "mix", "mix"])
+    if name == "zip" and facts.may_fail:
+        name = "concatenate"
+    inputs = (program, other) if random.random() < 0.5 else (other, program)
+    facts.random_access &= its.random_access
+    facts.uniform &= name == "zip"
+    weights = random.choice([(1, 1), (3, 1), (2, 5)])
+    return Program(
+        name, (weights, random.randrange(3), random.choice(["first", "all"])) if name == "mix" else (), inputs
+    )
+
+
+def random_program(random, most=6):
     program, facts = random_source(random)
-    for _ in range(random.randint(0, 6)):
-        add = random.choices([add_element_operator, add_order_operator, add_group_operator], [4, 4, 1.5])[0]
-        program = add(program, facts, random)
+    size = sum(1 for _ in interpret(program))
+    if random.random() < 0.1:
+        program = program.then("split", random.randrange(2), facts.random_access)
+    elif random.random() < 0.1 and facts.random_access and size:
+        program = program.then("sample", [1 + n % 3 * 2 * (n % 4) for n in range(size)], random.randrange(20))
+    adders = [add_element_operator, add_order_operator, add_group_operator, add_expanding_operator, add_other_input]
+    for _ in range(random.randint(0, most)):
+        program = random.choices(adders, [4, 4, 2, 1.3, 1.3])[0](program, facts, random)
     return program
 
 
@@ -148,14 +214,26 @@ def build(program, folder):
             "arrays": lambda: stoker.from_arrays(np.array(items, np.int64)),
             "generator": lambda: stoker.from_generator(lambda: iter(items)),
         }[kind]()
-    dataset = build(program.inputs[0], folder)
+    dataset, *others = inputs = [build(own, folder) for own in program.inputs]
+    if arguments[:1] == (as_dataset,):
+        arguments = (lambda element: build(as_dataset(element), folder), *arguments[1:])
+    if name == "zip":
+        return stoker.zip(*inputs)
+    if name == "mix":
+        return stoker.mix(inputs, arguments[0], seed=arguments[1], stop=arguments[2])
+    if name == "split":
+        return dataset.split([0.75, 0.25])[arguments[0]]
+    if name == "bucket":
+        return dataset.bucket(len, max_tokens=arguments[0])
+    if name == "pack":
+        return dataset.pack(arguments[0], split=arguments[1])
     if name == "random_map":
         return dataset.random_map(arguments[0], seed=arguments[1])
     if name == "ignore_errors":
         return dataset.ignore_errors(max_errors=arguments[0])
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "skip.. after a shuffle")
-        return getattr(dataset, name)(*arguments)
+        return getattr(dataset, name)(*others, *arguments)
 
 
 def loader_of(dataset, **settings):

@@ -6,11 +6,13 @@ from stoker.formats.tfrecord.features import Fixed, Ragged, Raw, Steps
 from stoker.loader import Loader
 from stoker.runtime.ragged import RaggedArray
 from stoker.runtime.run import Skipped
-from stoker.sources import from_arrays, from_generator, from_sequence, list_files, read_tfrecord, write_tfrecord
-from stoker.sources import range as range  # Not in __all__, so that `import *` leaves the built-in alone.
+from stoker.sources import from_arrays, from_generator, from_sequence, list_files, mix, read_tfrecord, write_tfrecord
+from stoker.sources import range as range
+from stoker.sources import zip as zip
 
 __version__ = "0.1.0"
 
+# Without range and zip, so that `import *` leaves the built-in ones alone.
 __all__ = [
     "BudgetError",
     "DataError",
@@ -31,6 +33,7 @@ __all__ = [
     "from_generator",
     "from_sequence",
     "list_files",
+    "mix",
     "read_tfrecord",
     "write_tfrecord",
 ]

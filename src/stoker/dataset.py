@@ -2,27 +2,42 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from stoker import _native
 from stoker.errors import PipelineError, whole_number
-from stoker.loader.loader import Loader, known_length, new_resources, new_scope, one_pass
+from stoker.loader.loader import Loader, known_length, length_of, new_resources, new_scope, one_pass
+from stoker.operators.bucket import Bucket, Measure
 from stoker.operators.buffered_shuffle import BufferedShuffle
-from stoker.operators.element import Filter, Map, Prefetch, RandomMap, UserFunction
+from stoker.operators.combine import Concatenate, Enumerate
+from stoker.operators.distribute import Distribute, share_for
+from stoker.operators.element import Filter, Map, Prefetch, RandomMap, UserFunction, with_distinct_draws
+from stoker.operators.expand import Expand
 from stoker.operators.group import Batch, Collate
 from stoker.operators.ignore import IgnoreErrors
+from stoker.operators.inner import Open, Unbatch
 from stoker.operators.order import FullShuffle, Repeat, Slice
+from stoker.operators.pack import Documents, Pack
+from stoker.operators.padding import Padding
+from stoker.operators.selection import Fraction, Sample, Urn, is_part, part_by_key, part_of
+from stoker.operators.window import Window
 from stoker.plan.explain import explain
-from stoker.plan.node import ENDLESS, Epochs, Node, count_upstream
+from stoker.plan.node import Epochs, Node, count_upstream, rewritten
 from stoker.plan.passes import plan
 from stoker.plan.positions import chain_label
 from stoker.plan.stage import Apply
 from stoker.plan.step import Overrides, Step
-from stoker.runtime.chunk import new_tags
+from stoker.runtime.chunk import ENDLESS, new_tags
 from stoker.runtime.memory import parse_size
+from stoker.runtime.ragged import Array
 from stoker.runtime.run import Settings
 
 EXECUTORS = ("inline", "threads")
@@ -60,7 +75,7 @@ class Dataset:
     def random_map(self, fn: Callable[..., Any], *, seed: int = 0) -> Dataset:
         """Calls `fn(element, rng)`, with a NumPy generator that is the element's own in each epoch."""
         before = count_upstream(self._node, lambda node: isinstance(getattr(node, "step", None), RandomMap))
-        key = _key(seed, -1 - before)
+        key = seed_key(seed, -1 - before)
         return self._apply(RandomMap(UserFunction.of(fn, "random_map", extra=1), Overrides(), key))
 
     def filter(self, predicate: Callable[..., Any]) -> Dataset:
@@ -76,6 +91,39 @@ class Dataset:
         limit = None if max_errors is None else whole_number("max_errors", max_errors)
         return Dataset(IgnoreErrors((self._node,), limit))
 
+    def flat_map(self, fn: Callable[..., Any], *, executor: str | None = None) -> Dataset:
+        """Replaces each element with those of `fn(element)`: a dataset, a list, an array or a generator."""
+        return self._expand(fn, "flat_map", "flat_map", 1, 1, Overrides(_executor(executor)))
+
+    def interleave(
+        self,
+        fn: Callable[..., Any],
+        cycle_length: int | None = None,
+        block_length: int | None = None,
+        num_parallel_calls: int | None = None,
+        deterministic: bool | None = None,
+        *,
+        executor: str | None = None,
+    ) -> Dataset:
+        """Like `flat_map`, with `block_length` elements in turn from each of `cycle_length` results (16 and 1).
+
+        The order is always deterministic. `deterministic` is accepted so that tf.data code runs as it is.
+        """
+        cycle, block = _optional("cycle_length", cycle_length, 1) or 16, _optional("block_length", block_length, 1) or 1
+        given = Overrides(_executor(executor), _optional("num_parallel_calls", num_parallel_calls, 1))
+        return self._expand(fn, "interleave", f"interleave({cycle}, {block})", cycle, block, given)
+
+    def _expand(
+        self, fn: Callable[..., Any], name: str, call: str, cycle: int, block: int, given: Overrides
+    ) -> Dataset:
+        step = Open(UserFunction.of(fn, name), given, _node_of)
+        counter = None if any(node.epochs for node in self._node.walk()) else Epochs()
+        return Dataset(Expand((Apply((self._node,), step),), call, step.label(), cycle, block, counter))
+
+    def enumerate(self, start: int = 0) -> Dataset:
+        """Pairs `(number, element)`."""
+        return Dataset(Enumerate((self._node,), whole_number("start", start, None)))
+
     # Order
 
     def shuffle(
@@ -86,7 +134,7 @@ class Dataset:
         With one, each element is drawn from a buffer of that many, and files are mixed too.
         """
         seed = whole_number("seed", seed or 0, None)
-        key = _key(seed, count_upstream(self._node, lambda node: isinstance(node, FullShuffle | BufferedShuffle)))
+        key = seed_key(seed, count_upstream(self._node, lambda node: isinstance(node, FullShuffle | BufferedShuffle)))
         reshuffle = reshuffle_each_iteration is None or bool(reshuffle_each_iteration)
         if buffer_size is not None:
             size = min(whole_number("buffer_size", buffer_size, 1), ENDLESS)
@@ -132,13 +180,129 @@ class Dataset:
             raise PipelineError(f"index must be below num_shards, which is {num_shards}, but is {index}.")
         return Dataset(Slice((self._node,), f"shard({num_shards}, {index})", start=index, step=num_shards))
 
+    def sample(self, weights: ArrayLike, num_samples: int, *, replacement: bool = True, seed: int = 0) -> Dataset:
+        """`num_samples` elements, drawn anew in each epoch with chances in proportion to `weights`."""
+        chances, count = checked_weights("weights", weights), whole_number("num_samples", num_samples)
+        if not replacement and count > (possible := np.count_nonzero(chances)):
+            raise PipelineError(
+                f"Only {possible} elements have a weight above 0, so {count} cannot be drawn without replacement. "
+                "Lower num_samples, or pass replacement=True."
+            )
+        if obstacle := "it repeats for ever" if self._node.endless else self._node.obstacle():
+            raise PipelineError(f"sample needs random access, but {obstacle}. Sample before that point.")
+        key = _native.mix(seed_key(seed, count_upstream(self._node, lambda node: isinstance(node, Sample))), -3)
+        node = Sample((self._node.indexed(),), Urn(chances, count, bool(replacement)), seed, key)
+        node.check()
+        return Dataset(node)
+
+    def split(
+        self, fractions: Sequence[float], *, seed: int = 0, key: Callable[..., Any] | str | None = None
+    ) -> tuple[Dataset, ...]:
+        """A dataset for each fraction. No element is in two of them, in any epoch or on any rank.
+
+        With random access their sizes are exact. On a stream, or with `key`, each element's place is a hash,
+        and sizes are close. Elements with the same `key(element)`, or `element[key]`, stay together.
+        """
+        sizes = checked_weights("fractions", fractions)
+        if abs(sizes.sum() - 1) > 1e-6:
+            raise PipelineError(f"fractions must add up to 1, as [0.9, 0.1] does, but add up to {sizes.sum():g}.")
+        bounds = np.cumsum([0, *sizes])
+        hashed = _native.mix(seed_key(seed, count_upstream(self._node, is_part)), -4)
+        parts = [Fraction(low, high, seed, hashed) for low, high in pairwise((bounds / bounds[-1]).tolist())]
+        if key is None:
+            return tuple(Dataset(part_of(self._node, part)) for part in parts)
+        function = UserFunction.of(operator.itemgetter(key) if isinstance(key, str) else key, "split")
+        return tuple(Dataset(part_by_key(self._node, part, function)) for part in parts)
+
     # Groups
 
-    def batch(self, batch_size: int, drop_remainder: bool = False) -> Dataset:
-        """Stacks each `batch_size` elements into the same nest of NumPy arrays."""
-        size = whole_number("batch_size", batch_size, 1)
-        call = f"batch({size}, drop_remainder=True)" if drop_remainder else f"batch({size})"
-        return Dataset(Batch((self._node,), size, bool(drop_remainder), Collate(call)))
+    def batch(
+        self,
+        batch_size: int,
+        drop_remainder: bool = False,
+        *,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        mask: bool = False,
+    ) -> Dataset:
+        """Stacks each `batch_size` elements into the same nest of NumPy arrays, or passes them to `collate_fn`.
+
+        With `mask`, it yields `(batch, valid)`, where `valid` is false for the padding of `distribute`.
+        """
+        function = None if collate_fn is None else UserFunction.of(collate_fn, "collate_fn")
+        return self._batch("batch", batch_size, drop_remainder, function=function, mask=mask)
+
+    def padded_batch(
+        self,
+        batch_size: int,
+        padded_shapes: Any = None,
+        padding_values: Any = None,
+        drop_remainder: bool = False,
+        *,
+        lengths: bool = False,
+        mask: bool = False,
+    ) -> Dataset:
+        """`batch` for elements of different sizes. Each axis is padded to the longest, or to `padded_shapes`.
+
+        `padded_shapes` and `padding_values` are nests like the element, or one value for all of it. With
+        `lengths`, it yields `(batch, lengths)`: each row's size along its first axis. `mask` adds `valid`.
+        """
+        padding = Padding(padded_shapes, padding_values)
+        return self._batch("padded_batch", batch_size, drop_remainder, padding=padding, lengths=lengths, mask=mask)
+
+    def _batch(self, name: str, batch_size: int, drop_remainder: bool, **how: Any) -> Dataset:
+        size = min(whole_number("batch_size", batch_size, 1), ENDLESS)
+        call = f"{name}({size}, drop_remainder=True)" if drop_remainder else f"{name}({size})"
+        return Dataset(Batch((self._node,), size, bool(drop_remainder), Collate(call, **how)))
+
+    def unbatch(self) -> Dataset:
+        """Splits each element along the first axis of its leaves."""
+        step = Unbatch()
+        return Dataset(Expand((Apply((self._node,), step),), "unbatch", step.label()))
+
+    def sliding_window(self, size: int, shift: int = 1) -> Dataset:
+        """Each whole run of `size` elements, stacked, with `shift` elements from one start to the next."""
+        size, shift = whole_number("size", size, 1), whole_number("shift", shift, 1)
+        return Dataset(Window((self._node,), size, True, Collate(f"sliding_window({size}, {shift})"), shift))
+
+    def bucket(self, length_fn: Callable[..., int], *, max_tokens: int, lengths: bool = False) -> Dataset:
+        """Padded batches of elements of similar length. Rows times the longest row is at most `max_tokens`."""
+        most = whole_number("max_tokens", max_tokens, 1)
+        measured = Apply((self._node,), Measure(UserFunction.of(length_fn, "bucket"), Overrides(), most))
+        return Dataset(Bucket((measured,), Collate(f"bucket(max_tokens={most})", padding=Padding(), lengths=lengths)))
+
+    def pack(self, length: int, *, split: bool = True, pad_value: int | float = 0) -> Dataset:
+        """Packs 1-D token arrays, in order, into dicts of `tokens`, `segment_ids` and `positions` of `length`.
+
+        Segments count from 1 in each row, and 0 is padding. Positions count from 0 in each segment.
+        With `split=False`, a document that does not fit in what is left of a row starts the next.
+        """
+        size = whole_number("length", length, 1)
+        call = f"pack({size})" if split else f"pack({size}, split=False)"
+        documents = Apply((self._node,), Documents(call, None if split else size))
+        return Dataset(Pack((documents,), call, size, bool(split), pad_value))
+
+    # Combining, keeping and scaling
+
+    def concatenate(self, other: Dataset) -> Dataset:
+        """These elements, and then those of `other`."""
+        return Dataset(Concatenate(inputs_for("concatenate", [self, other])))
+
+    def distribute(self, rank: int | None = None, world_size: int | None = None, *, even: str | None = None) -> Dataset:
+        """This rank's share of the data. The rank comes from the launcher unless it is given.
+
+        With `even=None` every sample comes once. "drop" and "pad" give all ranks the same number of steps.
+        """
+        if even not in (None, "drop", "pad"):
+            raise PipelineError(f'even must be None, "drop" or "pad", but is {even!r}.')
+        if self._node.share:
+            raise PipelineError(
+                "distribute() was applied twice, so each rank would get a share of its share and data would be "
+                "lost. Remove one of the calls."
+            )
+        node = Distribute((self._node,), (rank, world_size), share_for(rank, world_size), even)
+        if waste := node.waste():
+            warnings.warn(waste, stacklevel=2)
+        return Dataset(node)
 
     def prefetch(self, buffer_size: int | None = None) -> Dataset:
         """Keeps `buffer_size` elements ready at this point. Without it, prefetching is automatic."""
@@ -177,7 +341,7 @@ class Dataset:
 
     def count(self) -> int:
         """The number of elements in epoch 0, read through if need be."""
-        length = self._node.pinned().length()
+        length = length_of(self._node)
         if self._node.endless and length != 0:
             raise PipelineError("This dataset repeats for ever, so it cannot be counted. Use take(n) to end it.")
         return sum(1 for _ in one_pass(self._node, Settings(), Epochs())) if length is None else length
@@ -187,7 +351,8 @@ class Dataset:
         if isinstance(index, slice):
             raise TypeError("A dataset cannot be sliced. Use skip(n) and take(n).")
         position = operator.index(index)
-        if obstacle := self._node.obstacle():
+        by_file = any(isinstance(node, Distribute) and not node.parent.seekable for node in self._node.walk())
+        if obstacle := self._node.obstacle() or (by_file and "distribute() gives each rank whole files"):
             raise NoRandomAccess(f"dataset[i] needs random access, but {obstacle}. Use skip(i).peek().")
         node = self._node.indexed().pinned()
         length = node.length() or 0
@@ -205,7 +370,7 @@ class Dataset:
 
     def peek(self) -> Any:
         """The first element of epoch 0. It starts no thread and computes nothing more."""
-        for element in one_pass(self._node, _LOOKING, Epochs()):
+        for element in one_pass(rewritten(self._node, _uneven), _LOOKING, Epochs()):
             return element
         raise PipelineError(f"{chain_label(self._node)} is empty, so there is nothing to peek at.")
 
@@ -221,6 +386,43 @@ class NoRandomAccess(PipelineError, TypeError):
     """A TypeError too, as Python raises for anything else that cannot be indexed."""
 
 
+def _uneven(node: Node) -> Node:
+    """One rank may peek alone, and must not wait for the others."""
+    return dataclasses.replace(node, even=None) if isinstance(node, Distribute) else node
+
+
+def _node_of(value: Any) -> Node | None:
+    return value._node if isinstance(value, Dataset) else None
+
+
+def inputs_for(name: str, datasets: Sequence[Any]) -> tuple[Node, ...]:
+    """The nodes of datasets that are to be combined."""
+    if not datasets or not all(isinstance(dataset, Dataset) for dataset in datasets):
+        given = ", ".join(type(dataset).__name__ for dataset in datasets) or "nothing"
+        raise PipelineError(f"{name} needs datasets, but was given {given}. Start each with a source of Stoker's.")
+    nodes = [dataset._node for dataset in datasets]
+    ways = {(node.found, node.even) for root in nodes for node in root.walk() if isinstance(node, Distribute)}
+    if len(ways) > 1:
+        raise PipelineError(
+            f"The datasets of {name} are distributed in different ways. Call distribute() once, after it."
+        )
+    return with_distinct_draws(nodes)
+
+
+def checked_weights(name: str, given: ArrayLike) -> Array:
+    try:
+        weights = np.array(given, np.float64)
+    except (TypeError, ValueError):
+        weights = np.array(0.0)
+    if weights.ndim != 1:
+        raise PipelineError(f"{name} must be a list of numbers, but is {given!r:.80}.")
+    if len(bad := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
+        raise PipelineError(f"{name} must be finite and not negative, but {name}[{bad[0]}] is {weights[bad[0]]:g}.")
+    if not weights.any():
+        raise PipelineError(f"{name} sum to zero. Make at least one of them positive.")
+    return weights
+
+
 def _executor(name: str | None) -> str | None:
     if name is not None and name not in EXECUTORS:
         raise PipelineError(f"executor must be None or one of {EXECUTORS}, but is {name!r}.")
@@ -234,7 +436,7 @@ def _optional(name: str, value: int | None, least: int) -> int | None:
     return whole_number(name, value, least)
 
 
-def _key(seed: int, stage: int) -> int:
+def seed_key(seed: int, stage: int) -> int:
     """A 64-bit key from a seed of any size, and a number that tells the stage from others like it."""
     seed = whole_number("seed", seed, None)
     words = seed.to_bytes(8 * (seed.bit_length() // 64 + 1), "little", signed=True)

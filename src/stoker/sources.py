@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from stoker.dataset import Dataset
+from stoker.dataset import Dataset, checked_weights, inputs_for, seed_key
 from stoker.errors import PipelineError, whole_number
 from stoker.formats.tfrecord.source import TFRecords
 from stoker.formats.tfrecord.writer import write_records
+from stoker.operators.combine import Zip
 from stoker.operators.generator import FromGenerator
 from stoker.operators.in_memory import FromArrays, FromSequence, ListFiles, Range
-from stoker.plan.node import ENDLESS
-from stoker.runtime import exclusive
+from stoker.operators.mix import Mix
+from stoker.operators.schedule import Schedule
+from stoker.runtime import exclusive, nests
+from stoker.runtime.chunk import ENDLESS
 from stoker.storage.paths import Path, Paths, expand
 
 
@@ -33,7 +36,8 @@ def range(*bounds: int) -> Dataset:
 def from_sequence(obj: Any) -> Dataset:
     """`obj[i]` for each `i` below `len(obj)`: a list, or a map-style torch or Hugging Face dataset.
 
-    `obj` is never called from two threads at once, unless the loader has `executor="threads"`.
+    `obj` is never called from two threads at once, unless the loader has `executor="threads"`. Its
+    elements are not copied, so it must not fill one buffer again, and a map must not change them in place.
     """
     if not hasattr(obj, "__len__") or not hasattr(obj, "__getitem__"):
         raise PipelineError(
@@ -75,6 +79,33 @@ def read_tfrecord(
     instead, and gives the dataset a length and random access from the start.
     """
     return Dataset(TFRecords.of(expand(paths), features, parse, index))
+
+
+def zip(*datasets: Any) -> Dataset:
+    """Tuples with an element of each dataset, until one ends. Given one nest of datasets, the same nest."""
+    nest = datasets[0] if len(datasets) == 1 and not isinstance(datasets[0], Dataset) else datasets
+    layout, leaves = nests.flatten(tuple(nest) if isinstance(nest, list) else nest)
+    return Dataset(Zip(inputs_for("zip", leaves), layout))
+
+
+def mix(
+    datasets: Sequence[Dataset], weights: Sequence[float] | None = None, *, seed: int = 0, stop: str = "first"
+) -> Dataset:
+    """Draws from the datasets in the proportions of `weights`, which count elements, keeping each one's order.
+
+    It ends when a dataset whose turn has come is empty, or with `stop="all"` when all are.
+    """
+    if stop not in ("first", "all"):
+        raise PipelineError(f'stop must be "first" or "all", but is {stop!r}.')
+    if isinstance(datasets, Dataset):
+        raise PipelineError("mix needs a list of datasets, as in mix([a, b]).")
+    nodes = inputs_for("mix", list(datasets))
+    shares = checked_weights("weights", [1] * len(nodes) if weights is None else weights)
+    if len(shares) != len(nodes):
+        raise PipelineError(f"mix needs one weight for each of {len(nodes)} datasets, but has {len(shares)}.")
+    drawn = np.flatnonzero(shares)
+    schedule = Schedule(shares[drawn].tolist(), seed_key(seed, -(1 << 32)))
+    return Dataset(Mix(tuple(nodes[number] for number in drawn), schedule, seed, stop))
 
 
 def write_tfrecord(

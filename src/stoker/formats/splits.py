@@ -1,33 +1,135 @@
-"""The order in which a stream visits its splits (files, or parts of files), for any format."""
+"""For any format: which splits (files, or parts of files) a rank streams, and in which order."""
 
 from __future__ import annotations
 
+import dataclasses
+import heapq
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from stoker import _native
-from stoker.runtime.chunk import ORDINAL, State, new_tags
+from stoker.runtime import numbers
+from stoker.runtime.chunk import DONE, ORDINAL, Chunk, State, new_tags
 from stoker.runtime.cursor import Chain, Cursor, RoundRobin
+from stoker.runtime.shares import Dealt, Share, Striding, inputs_of
 
 _MOST_LANES = 16
 
-OpenSplit = Callable[[int, State | None], Cursor]
+# Opens a split at a state. The flag says that some of its rows will be passed over unread.
+OpenSplit = Callable[[int, State | None, bool], Cursor]
 
 
-def read_splits(
-    count: int, open_split: OpenSplit, mix_seed: tuple[int, bool] | None, lap: int, state: State | None
-) -> Cursor:
-    """One split after another, or, for a shuffle, in random order and a row from each of several in turn."""
-    if mix_seed is None or count == 1:
-        return _in_order(range(count), open_split, state)
-    key, reshuffle = mix_seed
-    tags = new_tags(count, 0, 0, lap)
-    _native.permute(tags, count, _native.mix(key, -2), reshuffle)
-    order = tags[:, ORDINAL].tolist()
-    # As many lanes as get nearly equal shares, so that the epoch does not end on one file alone.
-    splits_per_lane = -(-count // _MOST_LANES)
-    lanes = -(-count // splits_per_lane)
-    return RoundRobin(lambda lane, saved: _in_order(order[lane::lanes], open_split, saved), lanes, state)
+class _Work(NamedTuple):
+    """What one rank streams."""
+
+    starts: dict[int, State | None]  # by split
+    shared: bool = False  # every rank has the same, and takes a stride of its rows
+
+    def saved(self) -> State:
+        begun = [[split, state] for split, state in self.starts.items() if state]
+        return {"splits": numbers.encode(sorted(self.starts)), "begun": begun, "shared": self.shared}
+
+    @staticmethod
+    def of(saved: State) -> _Work:
+        starts: dict[int, State | None] = dict.fromkeys(numbers.decode(saved["splits"]).tolist())
+        return _Work(starts | dict(saved["begun"]), saved["shared"])
 
 
-def _in_order(splits: Sequence[int], open_split: OpenSplit, state: State | None) -> Cursor:
-    return Chain(lambda number, saved: open_split(splits[number], saved) if number < len(splits) else None, state)
+@dataclasses.dataclass(frozen=True)
+class Splits:
+    names: Sequence[str]
+    size_left: Callable[[int, State | None], int]  # about how many bytes of a split lie after a state
+    mix_seed: tuple[int, bool] | None
+    lap: int
+
+    def open(self, open_split: OpenSplit, share: Share | None, state: State | None) -> Cursor:
+        if share is None:
+            return self._read(_Work(dict.fromkeys(range(len(self.names)))), open_split, state)
+        dealt = state and state["work"]
+        work = _Work.of(dealt) if dealt else self._deal(self._everything(), share.world)[share.rank]
+        inner = state and state["input"]
+        if work.shared:
+            return _WithWork(Striding(lambda saved: self._read(work, open_split, saved), share, inner), dealt)
+        return _WithWork(self._read(work, open_split, inner), dealt)
+
+    def reshare(self, states: Sequence[State | None], share: Share) -> Dealt:
+        first = self._deal(self._everything(), len(states))
+        left: dict[int, State | None] = {}
+        for rank, (state, inner) in enumerate(zip(states, inputs_of(states), strict=True)):
+            if state != DONE:
+                work = _Work.of(state["work"]) if state and state["work"] else first[rank]
+                if work.shared:
+                    return Dealt({"work": work.saved(), "input": Striding.reshare(inputs_of(states), share).state})
+                left |= self._unfinished(work, inner)
+        return Dealt({"work": self._deal(left, share.world)[share.rank].saved(), "input": None})
+
+    def _everything(self) -> dict[int, State | None]:
+        # By name, so that ranks which were given the same files in different orders still agree.
+        return dict.fromkeys(sorted(range(len(self.names)), key=self.names.__getitem__))
+
+    def _deal(self, starts: dict[int, State | None], world: int) -> list[_Work]:
+        """Gives each split to the rank with the fewest bytes so far."""
+        sizes = {split: size for split in self._ordered(list(starts)) if (size := self.size_left(split, starts[split]))}
+        if len(sizes) < world:
+            return [_Work({split: starts[split] for split in sizes}, shared=True)] * world
+        works, loads = [_Work({}) for _ in range(world)], [(0, rank) for rank in range(world)]
+        for split, size in sizes.items():
+            load, rank = loads[0]
+            works[rank].starts[split] = starts[split]
+            heapq.heapreplace(loads, (load + size, rank))
+        return works
+
+    def _ordered(self, splits: list[int]) -> list[int]:
+        if self.mix_seed is None:
+            return splits
+        key, reshuffle = self.mix_seed
+        tags = new_tags(len(splits), 0, 0, self.lap)
+        _native.permute(tags, len(splits), _native.mix(key, -2), reshuffle)
+        return [splits[place] for place in tags[:, ORDINAL].tolist()]
+
+    def _lanes(self, work: _Work) -> list[list[int]]:
+        """For a shuffle, splits come in random order, and a row from each of several in turn."""
+        order = self._ordered(sorted(work.starts, key=self.names.__getitem__) if work.shared else sorted(work.starts))
+        if self.mix_seed is None or len(order) < 2:
+            return [order]
+        # As many lanes as get nearly equal shares, so that the epoch does not end on one file alone.
+        splits_per_lane = -(-len(order) // _MOST_LANES)
+        count = -(-len(order) // splits_per_lane)
+        return [order[lane::count] for lane in range(count)]
+
+    def _read(self, work: _Work, open_split: OpenSplit, state: State | None) -> Cursor:
+        lanes = self._lanes(work)
+
+        def open_lane(lane: int, state: State | None) -> Cursor:
+            def open_part(number: int, saved: State | None) -> Cursor | None:
+                if number == len(lanes[lane]):
+                    return None
+                split = lanes[lane][number]
+                return open_split(split, saved or work.starts[split], work.shared)
+
+            return Chain(open_part, state)
+
+        return open_lane(0, state) if len(lanes) == 1 else RoundRobin(open_lane, len(lanes), state)
+
+    def _unfinished(self, work: _Work, state: State | None) -> dict[int, State | None]:
+        if state is None:
+            return work.starts
+        lanes = self._lanes(work)
+        left: dict[int, State | None] = {}
+        for lane, chain in state["lanes"] if len(lanes) > 1 else [(0, state)]:
+            current, *later = lanes[lane][chain["part"] :]
+            left |= {current: chain["input"]} | {split: work.starts[split] for split in later}
+        return left
+
+
+class _WithWork(Cursor):
+    """Adds to each state the work that was dealt on resuming. That of a fresh pass can be worked out again."""
+
+    def __init__(self, source: Cursor, work: State | None) -> None:
+        self._source, self._work = source, work
+
+    def _next(self, most: int) -> Chunk | None:
+        if chunk := self._source.read(most):
+            work, inner = self._work, chunk.trail
+            chunk.trail = lambda mark: {"work": work, "input": inner(mark)}
+        return chunk

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any, Self
@@ -59,8 +60,8 @@ class Pass:
         self._failure: Failure | None = None  # what comes after `_rows`
         self._quick = 0  # rows below this need no bookkeeping
         self._given = 0  # counts only to two
-        on_demand = scope.inline or any(node.inline for node in root.walk())
-        self._most = 1 if on_demand else _ALL_THAT_IS_READY
+        self._most = 1 if scope.on_demand(root) else _ALL_THAT_IS_READY
+        self._advancing = threading.Lock()  # Several threads may share the iterator.
 
     def __iter__(self) -> Self:
         return self
@@ -71,10 +72,9 @@ class Pass:
         if row < self._quick and not self._scope.lifetime.stopped:
             delivery.given = row + 1
             return self._rows[row]
-        if self._progress.finished:
-            raise StopIteration
         try:
-            return self._advance()
+            with self._advancing:
+                return self._advance()
         except Stopped:
             self.close()
             raise StokerError(
@@ -85,12 +85,15 @@ class Pass:
             raise
 
     def _advance(self) -> Any:
-        self._scope.lifetime.check()
         progress = self._progress
+        if progress.finished:
+            raise StopIteration
+        self._scope.lifetime.check()
+        self._quick = 0
         while self._delivery.given == len(self._rows):
             if self._failure is not None:
                 raise self._failure.noted()
-            self._rows, self._quick = [], 0  # Frees the last batch before the next is waited for.
+            self._rows = []  # Frees the last batch before the next is waited for.
             chunk = self._fetch()
             if chunk is None:
                 progress.counted = progress.finished = True

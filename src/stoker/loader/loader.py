@@ -13,7 +13,7 @@ from stoker.loader.iterator import Pass, Progress
 from stoker.machine import limits
 from stoker.plan.explain import explain
 from stoker.plan.node import Epochs, Node, Scope
-from stoker.plan.passes import plan
+from stoker.plan.passes import plan, split_between_ranks
 from stoker.plan.signature import signature_of
 from stoker.runtime.lifetime import Lifetime
 from stoker.runtime.run import Resources, Settings, Skipped
@@ -23,8 +23,12 @@ def new_resources(settings: Settings) -> Resources:
     return Resources(settings, limits.cores(), limits.memory())
 
 
+def _lap_of(epoch: int) -> int:
+    return _native.mix(0, epoch)
+
+
 def new_scope(resources: Resources, epoch: int) -> Scope:
-    return Scope(resources, Lifetime(), _native.mix(0, epoch), inline=resources.settings.executor == "inline")
+    return Scope(resources, Lifetime(), _lap_of(epoch), inline=resources.settings.executor == "inline")
 
 
 def one_pass(root: Node, settings: Settings, epochs: Epochs) -> Pass:
@@ -116,14 +120,16 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """What the consumer has received, as plain JSON data. It works during a pass and after `close`."""
-        if self._plan is None:
-            self._planned()
-        return saved.save(self._latest.place() if self._latest else self._next, self._signature)
+        share = (self._plan or self._planned()).own_share()
+        return saved.save(self._latest.place() if self._latest else self._next, self._signature, share)
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
-        """Makes the next pass go on from `state`. After a `StateError` the loader is as it was."""
-        self._planned()
-        self._move(saved.load(state, self._signature))
+        """Makes the next pass go on from `state`. After a `StateError` the loader is as it was.
+
+        A list of every rank's state can be from another world size: what they had left is then shared out.
+        """
+        root = self._planned()
+        self._move(saved.load(state, self._signature, root, _lap_of))
 
     @property
     def skipped(self) -> list[Skipped]:
@@ -148,8 +154,12 @@ class Loader:
         self.close()
 
 
+def length_of(root: Node) -> int | None:
+    return split_between_ranks(root.pinned()).length()
+
+
 def known_length(root: Node) -> int:
-    length = root.pinned().length()
+    length = length_of(root)
     if root.endless and length != 0:
         raise TypeError("This dataset repeats for ever, so it has no length. Use take(n) to end it.")
     if length is None:

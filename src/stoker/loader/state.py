@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from stoker.errors import StateError
-from stoker.runtime.chunk import State
+from stoker.plan.node import Node
+from stoker.runtime.chunk import DONE, State
+from stoker.runtime.shares import Share
 
 FORMAT = "stoker.state"
 VERSION = 1
@@ -20,17 +23,53 @@ class Place(NamedTuple):
     cursor: State | None = None  # None at the start of the epoch
 
 
-def save(place: Place, signature: list[str]) -> dict[str, Any]:
-    body = {"epoch": place.epoch, "pipeline": signature, "cursor": place.cursor}
-    text = _canonical(body)
+def save(place: Place, signature: list[str], share: Share) -> dict[str, Any]:
+    body = {"epoch": place.epoch, "rank": share.rank, "world_size": share.world, "pipeline": signature}
+    text = _canonical(body | {"cursor": place.cursor})
     return {"format": FORMAT, "version": VERSION, **json.loads(text), "checksum": zlib.crc32(text.encode())}
 
 
-def load(state: Any, signature: list[str]) -> Place:
-    if isinstance(state, list | tuple):
-        if len(state) != 1:
-            raise StateError(f"This pipeline runs on one rank, but {len(state)} states were given. Pass its own.")
-        state = state[0]
+def load(given: Any, signature: list[str], root: Node, lap_of: Callable[[int], int]) -> Place:
+    """Reads one state, or a list of every rank's, which can be from a world of another size."""
+    states = [_checked(state, signature) for state in (given if isinstance(given, list | tuple) else [given])]
+    share = root.own_share()
+    if not states:
+        raise StateError("The list of states is empty. Pass the state of every rank.")
+    if not root.share and all(state == states[0] for state in states):
+        states = states[:1]
+    if not isinstance(given, list | tuple) and (states[0]["rank"], states[0]["world_size"]) == share:
+        return Place(states[0]["epoch"], states[0]["cursor"])
+    states = _every_rank(states, share)
+    if len(states) == share.world:
+        return Place(states[share.rank]["epoch"], states[share.rank]["cursor"])
+    epoch = min(state["epoch"] for state in states)
+    for state in states:
+        if state["epoch"] > epoch and (state["epoch"] > epoch + 1 or state["cursor"]):
+            raise StateError(
+                f"Rank {state['rank']} was in epoch {state['epoch']} while another was still in epoch {epoch}. "
+                "To change the world size, save every rank's state at the same step."
+            )
+    cursors = [state["cursor"] if state["epoch"] == epoch else DONE for state in states]
+    return Place(epoch, root.deal(cursors, share, lap_of(epoch)).state if any(cursors) else None)
+
+
+def _every_rank(states: list[State], share: Share) -> list[State]:
+    worlds = sorted({state["world_size"] for state in states})
+    if len(worlds) > 1:
+        raise StateError(f"The states are from runs of different world sizes, {worlds}. Pass those of one run.")
+    ranks = Counter(state["rank"] for state in states)
+    if missing := [rank for rank in range(worlds[0]) if rank not in ranks]:
+        raise StateError(
+            f"This is rank {share.rank} of {share.world}, and the states are from a world of {worlds[0]} but lack "
+            f"rank {', '.join(map(str, missing[:8]))}{' and others' if missing[8:] else ''}. "
+            "Pass a list of every rank's state."
+        )
+    if len(states) > worlds[0]:
+        raise StateError(f"The list has several states of rank {ranks.most_common(1)[0][0]}. Pass one for each rank.")
+    return sorted(states, key=lambda state: state["rank"])
+
+
+def _checked(state: Any, signature: list[str]) -> State:
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
         raise StateError("This is not a loader's state. Pass what `loader.state_dict()` returned.")
     if state.get("version") != VERSION:
@@ -39,19 +78,19 @@ def load(state: Any, signature: list[str]) -> Place:
             "Upgrade Stoker."
         )
     try:
-        text = _canonical({key: state[key] for key in ("epoch", "pipeline", "cursor")})
+        text = _canonical({key: state[key] for key in ("epoch", "rank", "world_size", "pipeline", "cursor")})
     except (KeyError, TypeError, ValueError):
         text = ""
     if not text or zlib.crc32(text.encode()) != state.get("checksum"):
         raise StateError("The state is damaged or was edited: its checksum does not match. Use an earlier one.")
-    body = json.loads(text)
+    body: State = json.loads(text)
     for saved, current in zip_longest(body["pipeline"], signature, fillvalue="nothing more"):
         if saved != current:
             raise StateError(
                 f"The state is from another pipeline or other data: it has {saved} where this one has {current}. "
                 "Rebuild the pipeline as it was, or start a fresh epoch with set_epoch()."
             )
-    return Place(body["epoch"], body["cursor"])
+    return body
 
 
 def _canonical(body: dict[str, Any]) -> str:

@@ -6,28 +6,29 @@ can be computed, and restoring reads just those rows again.
 
 from __future__ import annotations
 
-import base64
 import dataclasses
-import zlib
 
 import numpy as np
 
 from stoker import _native
+from stoker.operators.holding import Holder, reread
 from stoker.operators.order import shuffle_label
 from stoker.operators.shelf import Shelf
 from stoker.plan.node import Epochs, Hints, Node, Scope, frozen
-from stoker.runtime.chunk import MARK, ORDINAL, Chunk, State, Trail, joined_trail, new_tags
+from stoker.runtime import numbers
+from stoker.runtime.chunk import DONE, MARK, ORDINAL, Chunk, State, Trail, joined_trail, new_tags
 from stoker.runtime.cursor import Cursor, Wanted
 from stoker.runtime.ragged import Array
 
 
 @frozen
-class BufferedShuffle(Node):
+class BufferedShuffle(Holder):
     size: int
     seed: int
     key: int
     reshuffle: bool
     counter: Epochs = dataclasses.field(default_factory=Epochs)
+    keeps_count = True
 
     def label(self) -> str:
         return shuffle_label(self.size, self.seed, self.reshuffle)
@@ -38,10 +39,6 @@ class BufferedShuffle(Node):
     @property
     def epochs(self) -> Epochs | None:
         return self.counter if self.reshuffle else None
-
-    @property
-    def pins_rows(self) -> bool:
-        return True
 
     def hinted(self, hints: Hints) -> tuple[Node, Hints]:
         mix_seed = (self.key, self.reshuffle) if self.size > 1 else None
@@ -75,21 +72,23 @@ class _History:
         kept = max(int(np.searchsorted(self.firsts, marks[marks >= 0].min(initial=1 << 62), "right")) - 1, 0)
         return _History(self.key, draws, marks, self.firsts[kept:], self.trails[kept:])
 
-    def trail(self, total_draws: int) -> Trail:
+    def trail(self, node: Holder, total_draws: int) -> Trail:
         def state(emitted: int) -> State:
             draws, slots = min(emitted, total_draws), len(self.marks)
             marks = self.marks_after(draws)
             waiting = _waiting_slots(self.key, slots, draws, emitted - draws)
             held = marks[waiting]
             present = held[held >= 0]
-            return {
-                "emitted": emitted,
-                "draws": draws,
-                "slots": slots,
-                "held": _encode(present),
-                "gaps": np.flatnonzero(held < 0).tolist(),
-                "input": joined_trail(self.firsts, self.trails)(int(present[0])) if len(present) else None,
-            }
+            inner = joined_trail(self.firsts, self.trails)
+            return node.holding(
+                present,
+                lambda: inner(int(present[0])),
+                lambda: DONE if emitted > draws else inner(int(present[-1]) + 1),
+                emitted=emitted,
+                draws=draws,
+                slots=slots,
+                gaps=np.flatnonzero(held < 0).tolist(),
+            )
 
         return state
 
@@ -109,17 +108,6 @@ def _waiting_slots(key: int, slots: int, draws: int, drained: int) -> Array:
     return order
 
 
-def _encode(marks: Array) -> str:
-    """Rising numbers as text: their steps, byte plane by byte plane, compressed. About 3 bits each."""
-    planes = np.diff(marks, prepend=0).astype("<i8").view(np.uint8).reshape(-1, 8).T
-    return base64.b64encode(zlib.compress(planes.tobytes())).decode()
-
-
-def _decode(text: str) -> Array:
-    planes = np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8).reshape(8, -1)
-    return np.cumsum(planes.T.copy().view("<i8"))
-
-
 class _Shuffling(Cursor):
     def __init__(self, node: BufferedShuffle, scope: Scope, state: State | None) -> None:
         self._node, self._scope, self._state = node, scope.child(), state
@@ -136,7 +124,7 @@ class _Shuffling(Cursor):
     def _next(self, most: int) -> Chunk | None:
         if not self._started:
             self._started = True
-            self._restore(self._state) if self._state else self._fill()
+            self._restore(self._state) if self._state and "slots" in self._state else self._fill()
         chunk = self._read(most) if self._shelf.filled == self._node.size else None
         out = self._drain(most) if chunk is None else self._exchange(chunk)
         if out is None:
@@ -145,7 +133,7 @@ class _Shuffling(Cursor):
         present = out.tags[:, MARK] >= 0 if self._has_gaps else None
         _native.set_marks(out.tags, 0, self._emitted, 1)
         self._emitted += len(out)
-        out.trail = self._history.trail(self._draws)
+        out.trail = self._history.trail(self._node, self._draws)
         return out if present is None else out.where(present)
 
     def _read(self, most: int) -> Chunk | None:
@@ -162,7 +150,8 @@ class _Shuffling(Cursor):
         self._account.require(needed, what, "use a smaller buffer, or shuffle() on a source with random access")
 
     def _fill(self) -> None:
-        self._source, shelf, marks = self._scope.open(self._node.parent, None), self._shelf, []
+        self._source = self._scope.open(self._node.parent, self._state and self._state["input"])
+        shelf, marks = self._shelf, []
         while shelf.filled < shelf.slots and (chunk := self._read(shelf.slots - shelf.filled)):
             self._history.record(chunk)
             marks.append(chunk.marks())
@@ -173,22 +162,16 @@ class _Shuffling(Cursor):
 
     def _restore(self, state: State) -> None:
         self._emitted, self._draws = state["emitted"], state["draws"]
-        held, count = _decode(state["held"]), state["slots"]
+        held, count = numbers.decode(state["held"]), state["slots"]
         slots = np.delete(_waiting_slots(self._key, count, self._draws, self._emitted - self._draws), state["gaps"])
         history = self._history = _History(self._key, self._draws, np.full(count, -1), [], [])
         if len(held):
-            source = self._source = self._scope.open(self._node.parent, state["input"], Wanted(held))
-            done = 0
-            while done < len(held) and (chunk := self._read(len(held) - done)):
-                within = int(np.searchsorted(chunk.marks(), held[-1], "right"))
-                chunk = source.keep(chunk, within)
-                if not within:
-                    break
+            self._source = self._scope.open(self._node.parent, state["input"], Wanted(held, int(held[-1]) + 1))
+            for chunk in reread(self._source, held, self._chunk_rows):
                 places = np.searchsorted(held, chunk.marks())
                 history.record(chunk)
                 history.marks[slots[places]] = held[places]
                 self._shelf.put(chunk, slots[places])
-                done = int(places[-1]) + 1
         gaps = np.flatnonzero(history.marks < 0)
         self._has_gaps = len(gaps) > self._emitted - self._draws
         self._shelf.leave_empty(gaps)

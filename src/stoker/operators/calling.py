@@ -5,14 +5,20 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 from stoker.errors import PipelineError, StorageError
+from stoker.runtime import nests
 from stoker.runtime.chunk import Chunk, Failure, Rows
 from stoker.runtime.exclusive import Turnstile
+from stoker.runtime.lifetime import Stopped
 from stoker.runtime.run import Context
 
 Function = Callable[..., Any]
+
+_LONGEST_RUN = 128
+_PATIENCE_SECONDS = 0.05
 
 
 def name_of(function: Function) -> str:
@@ -46,36 +52,53 @@ def _unpacked(function: Function, element: Any, *extra: Any) -> Any:
 
 
 def call_each(
-    function: Function, chunk: Chunk, stage: str, turnstile: Turnstile, context: Context, rows: list[Any] | None = None
+    function: Function,
+    chunk: Chunk,
+    stage: str,
+    turnstile: Turnstile | None,
+    context: Context,
+    rows: list[Any] | None = None,
 ) -> Chunk:
-    """A chunk of the results for `rows`, which are the chunk's own by default."""
+    """A chunk of the results for `rows`, which are the chunk's own by default. It may leave some unfinished."""
     rows = chunk.block.rows() if rows is None else rows
     failures = dict(chunk.failures)
-    arguments = (function, rows, failures, stage, context.lifetime.stopped)
-    results = _results(*arguments) if context.unguarded else turnstile.run(_results, *arguments)
-    context.lifetime.check()
-    return Chunk(Rows(results), chunk.tags, failures)
+    arguments = (function, rows, failures, stage, context)
+    if turnstile is None or context.unguarded:
+        results = _results(*arguments)
+    else:
+        results = turnstile.run(context.lifetime, _results, *arguments)
+    done = len(results)
+    result = Chunk(Rows(results), chunk.tags[:done], {row: f for row, f in failures.items() if row < done})
+    result.unfinished = len(rows) - done
+    return result
 
 
 def _results(
-    function: Function, rows: list[Any], failures: dict[int, Failure], stage: str, stopped: list[bool]
+    function: Function, rows: list[Any], failures: dict[int, Failure], stage: str, context: Context
 ) -> list[Any]:
+    """Works in short runs. Between them it looks for a closed pass, and for rows that have grown slow or large."""
     results: list[Any] = []
-    for stop in [*sorted(failures), len(rows)]:
-        pending = iter(rows[len(results) : stop] if failures else rows)
-        while len(results) < stop:
-            try:
-                for row in pending:
-                    if stopped:
-                        return results
-                    results.append(function(row))
-            except KeyboardInterrupt:
-                raise
-            except BaseException as error:
-                failures[len(results)] = failure_for(error, stage)
-                results.append(None)
-        results.append(None)
-    results.pop()
+    failed_before = sorted(failures, reverse=True)
+    run = min(len(rows) // 16 + 1, _LONGEST_RUN)
+    deadline, size = perf_counter() + _PATIENCE_SECONDS, 0
+    while (start := len(results)) < len(rows):
+        context.lifetime.check()
+        if context.most_bytes and start and (size > 2 * context.most_bytes or perf_counter() > deadline):
+            break
+        if failed_before and failed_before[-1] == start:
+            failed_before.pop()
+            results.append(None)
+            continue
+        try:
+            for row in rows[start : min(start + run, *failed_before[-1:], len(rows))]:
+                results.append(function(row))
+        except (KeyboardInterrupt, Stopped):
+            raise
+        except BaseException as error:
+            failures[len(results)] = failure_for(error, stage)
+            results.append(None)
+        if context.most_bytes and len(results) < len(rows):
+            size += nests.size_of(results[-1]) * (len(results) - start)
     return results
 
 
@@ -83,6 +106,8 @@ def failure_for(error: BaseException, stage: str) -> Failure:
     if isinstance(error, StopIteration):  # It would end the consumer's loop as if the data had ended.
         cause, error = error, RuntimeError(f"{stage} raised StopIteration")
         error.__cause__ = cause
+    if "same thread" in str(error.args[:1]):  # sqlite3's words
+        error.add_note('This object is tied to one thread. Pass executor="inline" to the map or the loader.')
     # These say nothing about the element, so dropping it would hide a fault of the run.
     fatal = not isinstance(error, Exception) or isinstance(error, MemoryError | StorageError)
     return Failure(error, stage, counts=not fatal, fatal=fatal)

@@ -26,23 +26,22 @@ def pack_numbers(rows: list[Any]) -> Array | None:
 def collate(rows: list[Any], pool: _native.Pool, path: str = "element") -> Any:
     if (numbers := pack_numbers(rows)) is not None:
         return numbers
-    kinds = set(map(type, rows))
-    branch = nests.branch_of(rows[0])
-    if branch is not None or len(kinds) > 1:
-        _check_nests(rows, kinds, branch, path)
+    branch = check_nests(rows, path)
     if branch is None:
-        return _stack(rows, kinds, pool, path)
+        return _stack(rows, pool, path)
     return branch.build([collate(branch.children(rows, key), pool, f"{path}[{key!r}]") for key in branch.keys])
 
 
-def _check_nests(rows: list[Any], kinds: set[type], branch: nests.Branch | None, path: str) -> None:
-    first = rows[0]
+def check_nests(rows: list[Any], path: str) -> nests.Branch | None:
+    """The top level that all the rows share, or None if they are leaves."""
+    first, kinds = rows[0], set(map(type, rows))
+    branch = nests.branch_of(first)
     if kinds == {dict}:
         keys = first.keys()
         if all(row.keys() == keys for row in rows):
-            return
-    elif kinds == {tuple} and len(set(map(len, rows))) == 1:
-        return
+            return branch
+    elif len(kinds) == 1 and (branch is None or (kinds == {tuple} and len(set(map(len, rows))) == 1)):
+        return branch
     for number, row in enumerate(rows):
         other = nests.branch_of(row)
         if other != branch and not (other and branch and other.kind is branch.kind and {*other.keys} == {*branch.keys}):
@@ -50,6 +49,7 @@ def _check_nests(rows: list[Any], kinds: set[type], branch: nests.Branch | None,
                 f"Cannot batch: {path} is {_shown(first, branch)} in row 0 of the batch, but {_shown(row, other)} "
                 f"in row {number}. Map every element to the same structure first."
             )
+    return branch
 
 
 def _shown(value: Any, branch: nests.Branch | None) -> str:
@@ -59,12 +59,13 @@ def _shown(value: Any, branch: nests.Branch | None) -> str:
     return f"a {name} of {len(value)}" if isinstance(value, tuple) else f"a {name} with {list(branch.keys)}"
 
 
-def _stack(rows: list[Any], kinds: set[type], pool: _native.Pool, path: str) -> Any:
+def _stack(rows: list[Any], pool: _native.Pool, path: str) -> Any:
+    kinds = set(map(type, rows))
     if all(issubclass(kind, _NUMBERS) for kind in kinds):
-        return _numbers(rows)
+        return exact_array(rows)
     if ragged.is_row(rows[0]) and all(map(ragged.is_row, rows)):
         return ragged.from_rows(rows)
-    arrays = rows if kinds == {np.ndarray} else [_as_array(row) for row in rows]
+    arrays = rows if kinds == {np.ndarray} else [as_array(row) for row in rows]
     if arrays is not rows and any(array is None for array in arrays):
         return np.fromiter(rows, object, len(rows))
     shape, dtype = arrays[0].shape, arrays[0].dtype
@@ -77,23 +78,30 @@ def _stack(rows: list[Any], kinds: set[type], pool: _native.Pool, path: str) -> 
             )
         plain = plain and array.dtype == dtype and array.flags.c_contiguous
     if not plain:
-        stacked = np.stack(arrays)
+        stacked = exact_array(arrays)
         return stacked.astype(object) if stacked.dtype.kind in "SUT" else stacked
     out = memory.empty(pool, (len(arrays), *shape), dtype)
     _native.join_into(arrays, out)
     return out
 
 
-def _numbers(values: list[Any]) -> Array:
+def exact_array(values: list[Any]) -> Array:
+    """`np.array`, except that integers stay integers. NumPy turns a mix of int64 and uint64 into float64,
+    which would round hashes and ids."""
     array = np.array(values)
-    if array.dtype.kind == "f" and all(isinstance(value, int | np.integer) for value in values):
-        # NumPy turns a mix of int64 and uint64 into float64, which would round hashes and ids.
-        integers = [int(value) for value in values]
-        return np.array(integers, np.uint64 if min(integers) >= 0 else object)
-    return array
+    if array.dtype != np.float64 or not array.size or not _all_integers(values):
+        return array
+    integers = np.array([np.array(value, object) for value in values], object)
+    return integers.astype(np.uint64 if integers.min() >= 0 else np.int64 if integers.max() < 2**63 else object)
 
 
-def _as_array(value: Any) -> Any:
+def _all_integers(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_all_integers, value))
+    return isinstance(value, int) or (isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biu")
+
+
+def as_array(value: Any) -> Any:
     """None for what should stay an object."""
     if isinstance(value, str | bytes):
         return None
@@ -104,12 +112,17 @@ def _as_array(value: Any) -> Any:
         if not isinstance(inner, (*_NUMBERS, np.ndarray, list)):
             return None
         try:
-            array = np.array(value)
+            array = exact_array(value)
         except ValueError:
             return None
-        return array if array.dtype.kind in "biufc" else None
+        return array if array.dtype.kind in "biufc" or _all_integers(value) else None
     if nests.is_tensor(value):
-        return value.numpy(force=True)
+        try:
+            return value.numpy(force=True)
+        except TypeError as error:
+            raise DataError(
+                f"A {value.dtype} tensor cannot become an array ({error}). Convert it, as by .float()."
+            ) from None
     if isinstance(value, _NUMBERS) or hasattr(type(value), "__array__") or hasattr(type(value), "__array_interface__"):
         return np.asarray(value)
     return None

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from stoker import _native
 from stoker.operators.calling import Function, call_each, name_of, unpacking
-from stoker.plan.node import Epochs, frozen
+from stoker.plan.node import Epochs, Node, frozen, rewritten
+from stoker.plan.stage import Apply
 from stoker.plan.step import Overrides, Step, Work
 from stoker.runtime import exclusive
-from stoker.runtime.chunk import Chunk
+from stoker.runtime.chunk import PADDING, SPLIT, Chunk
 from stoker.runtime.run import Context
 
 
@@ -42,7 +44,11 @@ class Map(Step):
         return self.given
 
     def apply(self, chunk: Chunk, context: Context) -> Chunk:
-        return call_each(self.function.call, chunk, self.label(), self.function.turnstile, context)
+        return self.each(self.function.call, chunk, context)
+
+    def each(self, call: Function, chunk: Chunk, context: Context, rows: list[Any] | None = None) -> Chunk:
+        vouched_for = self.given.executor == "threads" or (self.given.parallel_calls or 1) > 1
+        return call_each(call, chunk, self.label(), None if vouched_for else self.function.turnstile, context, rows)
 
 
 @frozen
@@ -65,7 +71,22 @@ class RandomMap(Map):
         def with_generator(pair: tuple[Any, Any]) -> Any:
             return call(pair[0], generator_from(pair[1]))
 
-        return call_each(with_generator, chunk, self.label(), self.function.turnstile, context, pairs)
+        return self.each(with_generator, chunk, context, pairs)
+
+
+def with_distinct_draws(roots: Sequence[Node]) -> tuple[Node, ...]:
+    """Rows of different inputs can have the same source id. Separate random stages must still draw apart."""
+    owners: dict[int, Epochs] = {}
+
+    def distinct(node: Node) -> Node:
+        if not isinstance(node, Apply) or not isinstance(step := node.step, RandomMap):
+            return node
+        key = step.key
+        while owners.setdefault(key, step.counter) is not step.counter:
+            key = _native.mix(key, 1)
+        return node if key == step.key else Apply(node.parents, dataclasses.replace(step, key=key))
+
+    return tuple(rewritten(root, distinct) for root in roots)
 
 
 @frozen
@@ -78,11 +99,15 @@ class Filter(Map):
         return False
 
     def apply(self, chunk: Chunk, context: Context) -> Chunk:
-        test = functools.partial(_is_true, self.function.call)
-        verdicts = call_each(test, chunk, self.label(), self.function.turnstile, context)
+        verdicts = self.each(functools.partial(_is_true, self.function.call), chunk, context)
+        if verdicts.unfinished:
+            chunk = chunk.take(slice(len(verdicts)))
         # Nobody knows whether a failed row would have passed, so it no longer stands for one element.
         chunk.failures = {row: dataclasses.replace(f, counts=False) for row, f in verdicts.failures.items()}
-        return chunk.without([row for row, kept in enumerate(verdicts.block.rows()) if kept is False])
+        keep = np.array([verdict is not False for verdict in verdicts.block.rows()])
+        kept = chunk.where(keep | (chunk.tags[:, SPLIT] == PADDING))
+        kept.unfinished = verdicts.unfinished
+        return kept
 
 
 def _is_true(predicate: Function, element: Any) -> bool:

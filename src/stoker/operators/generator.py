@@ -11,7 +11,7 @@ from stoker.errors import StateError
 from stoker.operators.calling import name_of
 from stoker.plan.node import Node, Scope, frozen
 from stoker.runtime import nests
-from stoker.runtime.chunk import Chunk, Rows, State, new_tags
+from stoker.runtime.chunk import Chunk, Rows, State, new_tags, position_trail
 from stoker.runtime.cursor import Cursor
 from stoker.runtime.lifetime import Lifetime, Signal
 
@@ -73,11 +73,7 @@ class _Generated(Cursor):
             return None
         tags = new_tags(len(rows), 0, self._position, self._scope.lap)
         self._position += len(rows)
-        return Chunk(Rows(rows), tags, trail=_trail)
-
-
-def _trail(mark: int) -> State:
-    return {"position": mark}
+        return Chunk(Rows(rows), tags, trail=position_trail)
 
 
 class _OnDemand(_Generated):

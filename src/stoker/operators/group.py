@@ -3,51 +3,78 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from stoker.operators.calling import failure_for
+from stoker import _native
+from stoker.operators.calling import call_each
 from stoker.operators.collate import collate, pack_numbers
-from stoker.plan.node import ENDLESS, Hints, Node, Scope, frozen
+from stoker.operators.element import UserFunction
+from stoker.operators.padding import Padding
+from stoker.plan.node import Hints, Node, Scope, frozen
 from stoker.plan.stage import Stage
 from stoker.plan.step import Step, Work, run_step
-from stoker.runtime.chunk import ORDINAL, Block, Chunk, Columns, Failure, Index, Rows, State, Trail
+from stoker.runtime.chunk import (
+    ENDLESS,
+    ORDINAL,
+    PADDING,
+    SPLIT,
+    Block,
+    Chunk,
+    Columns,
+    Failure,
+    Index,
+    Rows,
+    State,
+    Trail,
+)
 from stoker.runtime.cursor import Cursor, state_after
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context
+from stoker.runtime.shares import Dealt, Share
 
 
 class Groups(Block):
     """Each row is a run of the rows of `members`."""
 
-    def __init__(self, members: Block, count: int, bounds: Sequence[tuple[int, int]]) -> None:
-        self.members, self.count, self.bounds = members, count, bounds
+    def __init__(self, members: Chunk, bounds: Sequence[tuple[int, int]]) -> None:
+        self.members, self.bounds = members, bounds
 
     def take(self, index: Index) -> Block:
         bounds = self.bounds[index] if isinstance(index, slice) else [self.bounds[row] for row in index.tolist()]
-        return Groups(self.members, self.count, bounds)
+        return Groups(self.members, bounds)
 
     def nbytes(self) -> int:
-        return self.members.nbytes() * sum(stop - start for start, stop in self.bounds) // self.count
+        return self.members.block.nbytes() * sum(stop - start for start, stop in self.bounds) // len(self.members)
 
 
 def grouped(chunk: Chunk, starts: Sequence[int]) -> Chunk:
     """A group has the tags of its first row, and fails as its first failed row does."""
+    bounds = list(zip(starts, [*starts[1:], len(chunk)], strict=True))
     failures: dict[int, Failure] = {}
     for row, failure in sorted(chunk.failures.items()):
-        group = int(np.searchsorted(starts, row, "right")) - 1
-        first = failures.setdefault(group, failure)
-        if failure.fatal > first.fatal or failure.counts < first.counts:
-            failures[group] = dataclasses.replace(first, counts=False, fatal=first.fatal or failure.fatal)
-    bounds = list(zip(starts, [*starts[1:], len(chunk)], strict=True))
-    return Chunk(Groups(chunk.block, len(chunk), bounds), chunk.tags.take(starts, axis=0), failures)
+        group = bisect_right(starts, row) - 1
+        first = failures.get(group, failure)
+        failures[group] = dataclasses.replace(
+            first,
+            counts=first.counts and failure.counts,
+            fatal=first.fatal or failure.fatal,
+            spoiled=bounds[group][1] - bounds[group][0],
+        )
+    return Chunk(Groups(chunk, bounds), chunk.tags.take(starts, axis=0), failures)
 
 
 @frozen
 class Collate(Step):
     call: str
+    function: UserFunction | None = None
+    padding: Padding | None = None
+    lengths: bool = False
+    mask: bool = False
     ready: bool = False  # each chunk of the input is whole batches, in columns
 
     def label(self) -> str:
@@ -57,33 +84,40 @@ class Collate(Step):
     def work(self) -> Work:
         return Work.TRIVIAL if self.ready else Work.PYTHON
 
+    @property
+    def only_stacks(self) -> bool:
+        return self.function is None and self.padding is None
+
     def apply(self, chunk: Chunk, context: Context) -> Chunk:
         groups = chunk.block
         assert isinstance(groups, Groups)
-        if not chunk.failures and (numbers := _as_numbers(groups)) is not None:
-            return Chunk(Rows([numbers[start:stop] for start, stop in groups.bounds], numbers.nbytes), chunk.tags)
-        batches: list[Any] = [None] * len(chunk)
-        for row, (start, stop) in enumerate(groups.bounds):
-            if row not in chunk.failures:
-                members = groups.members
-                if stop - start < groups.count:
-                    members = members.take(slice(start, stop))
-                try:
-                    batches[row] = self._batch(members, context)
-                except Exception as error:
-                    chunk.failures[row] = failure_for(error, self.call)
-        return Chunk(Rows(batches, groups.nbytes()), chunk.tags, chunk.failures)
+        members = groups.members
+        if self.only_stacks and not self.mask and not chunk.failures and isinstance(members.block, Rows):
+            # Stacking plain numbers batch by batch would cost more than making them did.
+            numbers = pack_numbers(members.block.items)
+            if numbers is not None:
+                return Chunk(Rows([numbers[start:stop] for start, stop in groups.bounds], numbers.nbytes), chunk.tags)
+        make = functools.partial(self._batch, members, context.pool)
+        turnstile = self.function.turnstile if self.function else None
+        batches = call_each(make, chunk, self.call, turnstile, context.undivided(), list(groups.bounds))
+        if self.only_stacks:
+            batches.block = Rows(batches.block.rows(), groups.nbytes())
+        return batches
 
-    def _batch(self, members: Block, context: Context) -> Any:
-        if isinstance(members, Columns):
-            return members.layout.build(members.leaves)
-        return collate(members.rows(), context.pool)
-
-
-def _as_numbers(groups: Groups) -> Array | None:
-    """All the members as one array, if they are plain numbers. Stacking so few bytes batch by batch would
-    cost more than making them."""
-    return pack_numbers(groups.members.items) if isinstance(groups.members, Rows) else None
+    def _batch(self, members: Chunk, pool: _native.Pool, bounds: tuple[int, int]) -> Any:
+        rows = slice(*bounds)
+        block = members.block if bounds == (0, len(members)) else members.block.take(rows)
+        extras = [members.tags[rows, SPLIT] != PADDING] if self.mask else []
+        if self.function:
+            batch = self.function.call(list(block.rows()))
+        elif self.padding:
+            batch, lengths = self.padding.stack(block.rows(), pool)
+            extras[:0] = [lengths] if self.lengths else []
+        elif isinstance(block, Columns):
+            batch = block.layout.build(block.leaves)
+        else:
+            batch = collate(block.rows(), pool)
+        return (batch, *extras) if extras else batch
 
 
 @frozen
@@ -91,6 +125,7 @@ class Batch(Node):
     size: int
     drop_remainder: bool
     collate: Collate
+    merges_rows = True
 
     def label(self) -> str:
         return self.collate.call
@@ -103,7 +138,10 @@ class Batch(Node):
 
     def length(self) -> int | None:
         length = self.parent.length()
-        if length is None or length == ENDLESS:
+        return None if length is None else self._batches(length)
+
+    def _batches(self, length: int) -> int:
+        if length == ENDLESS:
             return length
         return length // self.size if self.drop_remainder else -(-length // self.size)
 
@@ -114,17 +152,36 @@ class Batch(Node):
     def python(self) -> bool:
         return True
 
+    @property
+    def passes_split(self) -> bool:
+        return True
+
+    @property
+    def stride(self) -> int:
+        """From the first row of one group to that of the next."""
+        return self.size
+
+    def slices(self) -> bool:
+        """Whether each batch lies ready in the columns that other threads have made."""
+        return self.collate.only_stacks and self.parent.buffered and self.parent.granule == self.size > 1
+
+    def grouping(self, scope: Scope, state: State | None) -> Cursor:
+        return _Grouping(self, scope.open(self.parent, state))
+
+    def reshare(self, states: Sequence[State | None], share: Share, lap: int) -> Dealt:
+        state, counts = self.parent.deal(states, share, lap)
+        return Dealt(state, None if counts is None else np.array([self._batches(n) for n in counts.tolist()]))
+
     def hinted(self, hints: Hints) -> tuple[Node, Hints]:
         # An ignore_errors further on should cost a bad element, and not the good ones in its batch.
         node = self.over(hints.drop_errors(self.parent)) if hints.drop_errors else self
         return node, Hints(self.size)
 
     def lowered(self, batch_size: int) -> Node:
-        ready = self.parent.buffered and self.parent.granule == self.size > 1
-        return Stage((Regroup(self.parents, self),), (dataclasses.replace(self.collate, ready=ready),))
+        return Stage((Regroup(self.parents, self),), (dataclasses.replace(self.collate, ready=self.slices()),))
 
     def gather(self, tags: Array, context: Context) -> Chunk:
-        firsts = tags[:, ORDINAL] * self.size
+        firsts = tags[:, ORDINAL] * self.stride
         sizes = np.minimum((self.parent.length() or 0) - firsts, self.size)
         starts = np.cumsum(sizes) - sizes
         members = np.repeat(tags, sizes, axis=0)
@@ -155,7 +212,13 @@ class Regroup(Node):
         return self.parent.buffered
 
     def open(self, scope: Scope, state: State | None) -> Cursor:
-        return _Grouping(self.batch, scope.open(self.parent, state))
+        return self.batch.over(self.parent).grouping(scope, state)
+
+    def length(self) -> int | None:
+        return self.batch.over(self.parent).length()
+
+    def reshare(self, states: Sequence[State | None], share: Share, lap: int) -> Dealt:
+        return self.batch.over(self.parent).reshare(states, share, lap)
 
 
 class _Grouping(Cursor):
@@ -175,7 +238,7 @@ class _Grouping(Cursor):
 def _groups_trail(marks: Array, size: int, inner: Trail) -> Trail:
     """A group's mark is that of its first row, so the mark just after it stands for the end of the group."""
 
-    def trail(mark: int) -> State:
+    def trail(mark: int) -> State | None:
         group = int(np.searchsorted(marks[::size], mark))
         return state_after(inner, marks, min(group * size, len(marks)))
 

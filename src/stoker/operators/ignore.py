@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 
 from stoker.plan.node import Hints, Node, Scope, frozen
-from stoker.runtime.chunk import Chunk, State, Trail
+from stoker.runtime.chunk import PADDING, SPLIT, Chunk, State, Trail
 from stoker.runtime.cursor import Cursor, Wanted
+from stoker.runtime.shares import Dealt, Share, furthest, inputs_of
 
 
 @frozen
@@ -22,7 +24,20 @@ class IgnoreErrors(Node):
         return None if self.max_errors is None else "ignore_errors with a limit"
 
     def hinted(self, hints: Hints) -> tuple[Node, Hints]:
-        return self, dataclasses.replace(hints, drop_errors=self.over)
+        # A copy has a count of its own. So with a limit it is made only where no function can fail in between.
+        exact = self.max_errors is None or self.parent.merges_rows
+        return self, dataclasses.replace(hints, drop_errors=self.over if exact else None)
+
+    @property
+    def passes_split(self) -> bool:
+        return True
+
+    def reshare(self, states: Sequence[State | None], share: Share, lap: int) -> Dealt:
+        if self.max_errors is None:
+            return super().reshare(states, share, lap)
+        return Dealt(
+            {"errors": furthest(states, "errors"), "input": self.parent.deal(inputs_of(states), share, lap).state}
+        )
 
     def open(self, scope: Scope, state: State | None) -> Cursor:
         if self.max_errors is None or state is None:
@@ -46,7 +61,7 @@ class _Ignoring(Cursor):
             return None
         before, dropped = self._errors, []
         for row, failure in sorted(chunk.failures.items()):
-            if failure.fatal:
+            if failure.fatal or chunk.tags[row, SPLIT] == PADDING:
                 continue
             if self._limit is not None and self._errors >= self._limit:
                 failure.noted().add_note(f"ignore_errors(max_errors={self._limit}) has reached its limit.")

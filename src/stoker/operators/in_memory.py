@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from stoker.errors import PipelineError
+from stoker.errors import DataError, PipelineError
 from stoker.operators.calling import call_each
+from stoker.operators.collate import as_array, exact_array
 from stoker.plan.node import Node, frozen
 from stoker.runtime import exclusive, memory, nests
 from stoker.runtime.chunk import ORDINAL, Chunk, Columns, Integers
@@ -136,10 +137,16 @@ class FromArrays(Table):
 def _as_column(leaf: Any, path: str) -> Any:
     if isinstance(leaf, RaggedArray):
         return leaf
-    if isinstance(leaf, list) and leaf and isinstance(leaf[0], str | bytes):
+    if isinstance(leaf, list) and any(isinstance(item, str | bytes) for item in leaf):
         return np.fromiter(leaf, object, len(leaf))  # NumPy's own strings would lose trailing zeros.
     try:
-        array = np.asarray(leaf.detach() if nests.is_tensor(leaf) else leaf)
+        array: Array = (
+            exact_array(leaf)
+            if isinstance(leaf, list)
+            else np.asarray(as_array(leaf) if nests.is_tensor(leaf) else leaf)
+        )
+    except DataError:
+        raise
     except (ValueError, TypeError) as error:
         raise PipelineError(f"{path} is no array ({error}). Use from_sequence for rows that differ.") from None
     if not array.ndim:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+from bisect import bisect_left
+from collections.abc import Sequence
 
 import numpy as np
 
 from stoker import _native
-from stoker.plan.node import ENDLESS, Epochs, Hints, Node, Scope, frozen
-from stoker.runtime.chunk import ORDINAL, Chunk, State, Trail
+from stoker.plan.node import Epochs, Hints, Node, Scope, frozen
+from stoker.runtime.chunk import ENDLESS, ORDINAL, Chunk, State, Trail
 from stoker.runtime.cursor import Chain, Cursor
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context
+from stoker.runtime.shares import Dealt, Share, furthest, inputs_of, reshare_chain
 
 
 @frozen
@@ -84,8 +87,31 @@ class Repeat(Reorder):
     def endless(self) -> bool:
         return self.count is None or (self.count > 0 and self.parent.endless)
 
+    @property
+    def gathers(self) -> bool:
+        # After distribute each pass is dealt out by itself, so that a new world size leaves later ones as they are.
+        return self.parent.gathers and not self.share
+
+    @property
+    def passes_split(self) -> bool:
+        return True
+
     def hinted(self, hints: Hints) -> tuple[Node, Hints]:
         return self, dataclasses.replace(hints, batch_size=1)
+
+    def _lap(self, lap: int, number: int) -> int:
+        return _native.mix(_native.mix(lap, self.salt), number) if number else lap
+
+    def reshare(self, states: Sequence[State | None], share: Share, lap: int) -> Dealt:
+        def fresh_counts(first: int) -> Array | None:
+            lengths = self.parent.lengths(share.world)
+            passes = ENDLESS if self.count is None else self.count - first
+            return None if lengths is None else np.array([min(n * passes, ENDLESS) for n in lengths.tolist()])
+
+        def deal_pass(number: int, own: list[State | None]) -> Dealt:
+            return self.parent.deal(own, share, self._lap(lap, number))
+
+        return reshare_chain(states, self.count, deal_pass, fresh_counts)
 
     def gather(self, tags: Array, context: Context) -> Chunk:
         passes, tags[:, ORDINAL] = np.divmod(tags[:, ORDINAL], self.parent.length() or 1)
@@ -97,8 +123,7 @@ class Repeat(Reorder):
             if self.count is not None and number >= self.count:
                 return None
             scope.lifetime.check()
-            lap = _native.mix(_native.mix(scope.lap, self.salt), number) if number else scope.lap
-            return dataclasses.replace(scope, lap=lap).open(self.parent, saved)
+            return dataclasses.replace(scope, lap=self._lap(scope.lap, number)).open(self.parent, saved)
 
         return Chain(open_pass, state, endless=self.count is None)
 
@@ -132,12 +157,20 @@ class Slice(Reorder):
         if self.parent.gathers or self.stop is not None:
             return self.parent.gathers
         # Jumping over batches beats making them, but an inline function must see every element.
-        nodes = list(self.parent.walk())
-        from_tables = all(node.gathers for node in nodes if not node.parents)
-        return from_tables and self.obstacle() is None and not any(node.inline for node in nodes)
+        return self.parent.seekable and not any(node.inline for node in self.parent.walk())
 
     def hinted(self, hints: Hints) -> tuple[Node, Hints]:
-        return self, Hints(hints.batch_size if (self.start, self.step) == (0, 1) else 1)
+        return self, dataclasses.replace(hints, mix_seed=None) if (self.start, self.step) == (0, 1) else Hints()
+
+    def reshare(self, states: Sequence[State | None], share: Share, lap: int) -> Dealt:
+        """It counts within a rank, and goes on from the count of the rank that was furthest."""
+        state, counts = self.parent.deal(inputs_of(states), share, lap)
+        seen = furthest(states, "seen")
+        if counts is not None:
+            places = range(self.start, ENDLESS if self.stop is None else self.stop, self.step)
+            kept = [bisect_left(places, seen + n) - bisect_left(places, seen) for n in counts.tolist()]
+            counts = np.where((counts == ENDLESS) & (self.stop is None), ENDLESS, kept)
+        return Dealt({"seen": seen, "input": state}, counts)
 
     def gather(self, tags: Array, context: Context) -> Chunk:
         if (self.start, self.step) != (0, 1):
@@ -163,15 +196,19 @@ class _Slicing(Cursor):
         if chunk is None:
             self._lifetime.stop()
             return None
-        counts = np.ones(len(chunk), bool)
-        counts[[row for row, failure in chunk.failures.items() if not failure.counts]] = False
-        chunk.trail = _counting_trail(seen, chunk.marks()[counts], chunk.trail)
-        places = seen - 1 + np.cumsum(counts)
+        counts, places = count_rows(chunk, seen)
         self._seen = int(places[-1]) + 1
         return chunk.where(~counts | ((places >= first) & ((places - first) % node.step == 0)))
 
 
 _MOST_SKIPPED = 8192
+
+
+def count_rows(chunk: Chunk, seen: int) -> tuple[Array, Array]:
+    """Which rows count, and the place of each in the stream. The count joins the chunk's trail."""
+    counts = chunk.counting()
+    chunk.trail = _counting_trail(seen, chunk.marks()[counts], chunk.trail)
+    return counts, seen - 1 + np.cumsum(counts)
 
 
 def _counting_trail(seen: int, counted: Array, inner: Trail) -> Trail:

@@ -67,12 +67,12 @@ class Shelf:
             self._to_rows()
         if self._template and isinstance(block, Columns):
             return [chunk.tags.copy(), *map(_swappable, block.leaves)]
-        return [chunk.tags.copy(), _objects(_compact(block.rows()))]
+        return [chunk.tags.copy(), _objects(compact(block.rows()))]
 
     def _to_rows(self) -> None:
         tags, *values = self._arrays
         rows = np.empty(len(tags), object)
-        rows[: self.filled] = _objects(_compact(self._block([a[: self.filled] for a in values]).rows()))
+        rows[: self.filled] = _objects(compact(self._block([a[: self.filled] for a in values]).rows()))
         self._template, self._arrays = None, [tags, rows]
 
     def _block(self, arrays: list[Array]) -> Block:
@@ -108,7 +108,7 @@ def _swappable(leaf: Any) -> Array:
     return np.ascontiguousarray(leaf)
 
 
-def _compact(rows: list[Any]) -> list[Any]:
+def compact(rows: list[Any]) -> list[Any]:
     """Copies rows that are views, since one that waits here would keep its whole chunk alive."""
     leaves = (leaf for row in (rows[0], rows[-1]) for leaf in nests.flatten(row)[1])
     if any(isinstance(leaf, ragged.RaggedArray) or _is_view(leaf) for leaf in leaves):

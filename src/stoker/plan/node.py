@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
-from stoker.runtime.chunk import Chunk, State
-from stoker.runtime.cursor import Cursor, Only, Wanted
+import numpy as np
+
+from stoker.runtime.chunk import DONE, SPLIT, Chunk, State, gather_by
+from stoker.runtime.cursor import Cursor, Empty, Only, Wanted
 from stoker.runtime.lifetime import Lifetime
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context, Resources
-
-# The length of what repeats for ever. Positions never come near it.
-ENDLESS = 1 << 62
+from stoker.runtime.shares import Dealt, Share
 
 T = TypeVar("T")
 
@@ -51,6 +51,8 @@ class Scope:
     careful: bool = False  # do not guess where records lie
 
     def open(self, node: Node, state: State | None, wanted: Wanted | None = None) -> Cursor:
+        if state == DONE:
+            return Empty()
         return node.reopen(self, state, wanted) if wanted else self.metered(node, node.open(self, state))
 
     def metered(self, node: Node, cursor: Cursor) -> Cursor:
@@ -61,8 +63,14 @@ class Scope:
         """A scope whose threads can be stopped before the pass ends."""
         return dataclasses.replace(self, lifetime=Lifetime(self.lifetime), **changes)
 
-    def context(self, *, unguarded: bool = False) -> Context:
-        return Context(self.resources.ledger.pool, self.resources.statistics, self.lifetime, unguarded)
+    def on_demand(self, node: Node) -> bool:
+        """Whether `node` must read no more than it is asked for."""
+        return self.inline or any(upstream.inline for upstream in node.walk())
+
+    def context(self) -> Context:
+        resources = self.resources
+        unguarded = resources.settings.executor == "threads"
+        return Context(resources.ledger.pool, resources.statistics, self.lifetime, unguarded, self.inline)
 
 
 @frozen
@@ -71,6 +79,7 @@ class Node:
 
     parents: tuple[Node, ...]
     shown: ClassVar[bool] = True  # by explain()
+    merges_rows: ClassVar[bool] = False  # a row of it is made of several
 
     @property
     def parent(self) -> Node:
@@ -90,6 +99,10 @@ class Node:
     def label(self) -> str:
         """The call that made it."""
         raise NotImplementedError
+
+    def written(self) -> tuple[Sequence[Node], str]:
+        """Its inputs and its call, as the user would see them."""
+        return self.parents, self.label()
 
     def signature(self, rows_pinned: bool) -> str | None:
         """What must be the same for a saved state to fit. `rows_pinned`: the state names rows of its output."""
@@ -179,6 +192,63 @@ class Node:
         """This node in terms of stages, given lowered parents and the size of the batches it will be cut into."""
         return self
 
+    # Across ranks.
+
+    @property
+    def share(self) -> Share | None:
+        """Set from `distribute` on."""
+        return next(filter(None, (parent.share for parent in self.parents)), None)
+
+    def own_share(self) -> Share:
+        return self.share or Share(0, 1)
+
+    @property
+    def seekable(self) -> bool:
+        """It has random access without building an index."""
+        return all(node.gathers for node in self.walk() if not node.parents) and self.obstacle() is None
+
+    @property
+    def passes_split(self) -> bool:
+        """Splitting its input between ranks gives each of its samples once."""
+        return False
+
+    def by_split(self, share: Share) -> Node | None:
+        """A source that reads only this rank's files, if it has files."""
+        return None
+
+    def shared_splits(self) -> str | None:
+        """A warning, if it has fewer files than there are ranks."""
+        return None
+
+    def resolved(self) -> Node:
+        """This node with each `distribute` pushed to where it acts."""
+        return self.over(*(parent.resolved() for parent in self.parents))
+
+    def finished(self, root: Node) -> Node:
+        """The whole pipeline, with whatever this node needs at its end."""
+        return root
+
+    def for_rank(self, share: Share) -> Node:
+        """This node as another rank has it."""
+        return self.over(*(parent.for_rank(share) for parent in self.parents))
+
+    def lengths(self, world: int) -> Array | None:
+        """Its length on each rank of a world of this size."""
+        lengths = [self.for_rank(Share(rank, world)).length() for rank in range(world)]
+        return None if None in lengths else np.array(lengths)
+
+    def deal(self, states: Sequence[State | None], share: Share, lap: int) -> Dealt:
+        """The state for `share`, given the state of each rank of another world."""
+        if not self.share:  # Every rank has all of it.
+            return Dealt(states[share.rank % len(states)])
+        if all(state == DONE for state in states):
+            return Dealt(DONE, np.zeros(share.world, np.int64))
+        return self.reshare(states, share, lap)
+
+    def reshare(self, states: Sequence[State | None], share: Share, lap: int) -> Dealt:
+        """`deal`, where there is something to deal. The default suits a node whose state is its parent's."""
+        return Dealt(self.parent.deal(states, share, lap).state)
+
     # How it runs.
 
     def prepare(self, scope: Scope) -> None:
@@ -195,6 +265,17 @@ class Node:
     def gather(self, tags: Array, context: Context) -> Chunk:
         """The rows at the positions in the ORDINAL column. It is pure, and may overwrite `tags`."""
         raise NotImplementedError
+
+    def gather_for_ranks(self, world: int, tags: Array, context: Context) -> Chunk:
+        """`gather` for rows of several ranks, whose numbers are in the SPLIT column."""
+        owners = tags[:, SPLIT].copy()
+        tags[:, SPLIT] = 0
+        return gather_by(owners, tags, lambda rank, own: self.for_rank(Share(rank, world)).gather(own, context))
+
+
+def rewritten(node: Node, rewrite: Callable[[Node], Node]) -> Node:
+    """Applies `rewrite` to every node, from the sources on."""
+    return rewrite(node.over(*(rewritten(parent, rewrite) for parent in node.parents)))
 
 
 def count_upstream(node: Node, test: Callable[[Node], bool]) -> int:

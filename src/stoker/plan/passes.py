@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from stoker.plan.node import Hints, Node
+from stoker.plan.node import Hints, Node, rewritten
 from stoker.plan.positions import by_position
 from stoker.plan.stage import Stage
 from stoker.plan.step import Overrides, Work
@@ -13,15 +13,24 @@ _NO_HINTS = Hints()
 
 
 def plan(root: Node) -> Node:
-    for rewrite in (pick_rows_first, pass_hints_on, lower, fuse, place, prefetch):
+    for rewrite in (split_between_ranks, pick_rows_first, pass_hints_on, lower, fuse, place, prefetch):
         root = rewrite(root)
     return root
+
+
+def split_between_ranks(root: Node) -> Node:
+    """Pushes `distribute` towards the sources, and evens out the steps at the end."""
+    split = root.resolved()
+    for node in root.walk():
+        if (finished := node.finished(split)) is not split:
+            return finished
+    return split
 
 
 def pick_rows_first(node: Node) -> Node:
     """Moves shuffle, repeat, skip, take and shard ahead of maps, so that they compose and nothing is
     computed only to be dropped."""
-    return _sink(node.over(*map(pick_rows_first, node.parents)))
+    return rewritten(node, _sink)
 
 
 def _sink(node: Node) -> Node:

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
 from stoker.plan.node import Node, Scope, frozen
 from stoker.plan.signature import signature_of
 from stoker.plan.stage import Apply, Stage
 from stoker.plan.step import Overrides, Step, Work
-from stoker.runtime.chunk import Chunk, Nothing, State, new_tags
+from stoker.runtime.chunk import ORDINAL, SPLIT, Block, Chunk, Index, State, Trail, new_tags, position_trail
 from stoker.runtime.cursor import Cursor
+from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context
+from stoker.runtime.shares import Dealt, Remainder, Share
 
 _MOST_POSITIONS = 1 << 20
 
@@ -26,7 +33,18 @@ class Gather(Step):
         return chain_label(self.subject)
 
     def apply(self, chunk: Chunk, context: Context) -> Chunk:
-        return self.subject.gather(chunk.tags, context)
+        requests = chunk.block
+        assert isinstance(requests, _Requests)
+        if requests.world:
+            return requests.subject.gather_for_ranks(requests.world, chunk.tags, context.undivided())
+        if not self._divisible:
+            return requests.subject.gather(chunk.tags, context.undivided())
+        return requests.subject.gather(chunk.tags.copy(), context)
+
+    @functools.cached_property
+    def _divisible(self) -> bool:
+        """Whether a source that runs Python code can stop early, with nothing after it that needs all the rows."""
+        return all(node.picks_positions if node.parents else node.python for node in self.subject.walk())
 
     @property
     def work(self) -> Work:
@@ -47,7 +65,26 @@ class Gather(Step):
 
 def chain_label(node: Node) -> str:
     """The calls that made a node, as the user wrote them."""
-    return f"{chain_label(node.parent)}.{node.label()}" if node.parents else node.label()
+    inputs, call = node.written()
+    if len(inputs) > 1:
+        return f"[{', '.join(map(chain_label, inputs))}].{call}"
+    return f"{chain_label(inputs[0])}.{call}" if inputs else call
+
+
+class _Requests(Block):
+    """Rows that are only positions so far: in `subject`, or in that of each rank of an earlier `world`."""
+
+    def __init__(self, subject: Node, world: int | None) -> None:
+        self.subject, self.world = subject, world
+
+    def take(self, index: Index) -> Block:
+        return self
+
+    def nbytes(self) -> int:
+        return 0
+
+    def join(self, others: Sequence[Block]) -> Block:
+        return self
 
 
 @frozen
@@ -64,27 +101,59 @@ class Positions(Node):
     def describe(self, split: int, ordinal: int) -> str:
         return self.subject.describe(split, ordinal)
 
+    def length(self) -> int | None:
+        return self.subject.length()
+
+    @property
+    def share(self) -> Share | None:
+        return self.subject.share
+
+    def for_rank(self, share: Share) -> Node:
+        return Positions((), self.subject.for_rank(share))
+
+    def lengths_for(self, world: int) -> Array:
+        lengths = self.subject.lengths(world)
+        assert lengths is not None
+        return lengths
+
+    def reshare(self, states: Sequence[State | None], share: Share, lap: int) -> Dealt:
+        remainder = Remainder(next((state["left"] for state in states if state and "left" in state), ()))
+        counts = remainder.redeal(states, share, self.lengths_for)
+        return Dealt({"position": 0, "left": remainder.saved()}, counts)
+
     def open(self, scope: Scope, state: State | None) -> Cursor:
-        return _Counter(self.subject, scope, state["position"] if state else 0)
+        return _Counter(self, scope, state or {"position": 0})
 
 
 class _Counter(Cursor):
-    def __init__(self, subject: Node, scope: Scope, position: int) -> None:
-        self._subject, self._scope, self._position = subject, scope, position
+    """Counts through this rank's positions, or through its part of what earlier ranks have `left`."""
+
+    def __init__(self, node: Positions, scope: Scope, state: State) -> None:
+        self._node, self._scope, self._share = node, scope, node.own_share()
+        self._position: int = state["position"]
+        self._left = left = state.get("left")
+        self._remainder = Remainder(left or ())
+        self._trail: Trail = (lambda mark: {"position": mark, "left": left}) if left else position_trail
         self._length: int | None = None
+
+    def _prepare(self) -> int:
+        for node in reversed(list(self._node.subject.walk())):
+            node.prepare(self._scope)
+        if not self._left:
+            return self._node.length() or 0
+        self._lengths = self._node.lengths_for(self._remainder.first_world)
+        return int(self._share.counts(self._remainder.count(self._lengths))[self._share.rank])
 
     def _next(self, most: int) -> Chunk | None:
         if self._length is None:
-            for node in self._subject.walk():
-                node.prepare(self._scope)
-            self._length = self._subject.length() or 0
+            self._length = self._prepare()
         count = min(most, self._length - self._position, _MOST_POSITIONS)
         if count <= 0:
             return None
-        tags = new_tags(count, 0, self._position, self._scope.lap)
+        tags, world = new_tags(count, 0, self._position, self._scope.lap), None
         self._position += count
-        return Chunk(Nothing(), tags, trail=_trail)
-
-
-def _trail(mark: int) -> State:
-    return {"position": mark}
+        if self._left:
+            world = self._remainder.first_world
+            indexes = self._remainder.select(tags[:, ORDINAL] * self._share.world + self._share.rank, self._lengths)
+            tags[:, ORDINAL], tags[:, SPLIT] = np.divmod(indexes, world)
+        return Chunk(_Requests(self._node.subject, world), tags, trail=self._trail)

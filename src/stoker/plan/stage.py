@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
 
 from stoker.plan.node import Epochs, Hints, Node, Scope, frozen
 from stoker.plan.step import Overrides, Step, Work, run_step
@@ -12,6 +14,7 @@ from stoker.runtime.pace import Pace
 from stoker.runtime.parallel import Inline, Threaded
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context, Resources
+from stoker.runtime.shares import Dealt, Share
 
 
 @frozen
@@ -45,6 +48,10 @@ class Apply(Node):
     @property
     def python(self) -> bool:
         return self.step.work is Work.PYTHON
+
+    @property
+    def passes_split(self) -> bool:
+        return True
 
     def hinted(self, hints: Hints) -> tuple[Node, Hints]:
         return self, dataclasses.replace(hints, batch_size=1) if self.python else hints
@@ -107,6 +114,13 @@ class Stage(Node):
         executor = self.overrides.executor or resources.settings.executor
         return self.work is not Work.TRIVIAL and (executor == "threads" or bool(self.overrides.parallel_calls))
 
+    def length(self) -> int | None:
+        return self.parent.length() if all(step.keeps_rows for step in self.steps) else None
+
+    def reshare(self, states: Sequence[State | None], share: Share, lap: int) -> Dealt:
+        dealt = self.parent.deal(states, share, lap)
+        return dealt if all(step.keeps_rows for step in self.steps) else Dealt(dealt.state)
+
     def open(self, scope: Scope, state: State | None) -> Cursor:
         return self._over(scope.open(self.parent, state), scope)
 
@@ -115,15 +129,18 @@ class Stage(Node):
 
     def _over(self, feed: Cursor, scope: Scope) -> Cursor:
         pace = self.pace(scope.resources)
-        context = scope.context(unguarded=pace.chosen and pace.most_threads > 1)
-
-        def task(chunk: Chunk) -> Chunk:
-            for step in self.steps:
-                if chunk:
-                    chunk = run_step(step, self.parent, chunk, context)
-            return chunk
-
+        ledger = scope.resources.ledger
+        task = functools.partial(self._results, 0, dataclasses.replace(scope.context(), most_bytes=ledger.chunk_bytes))
         if scope.inline or self.on_demand:
             return Inline(feed, task, pace, scope.lifetime)
-        ledger = scope.resources.ledger
         return Threaded(feed, task, pace, scope.lifetime, ledger, self.label(), self.overrides.ahead)
+
+    def _results(self, first: int, context: Context, chunk: Chunk, unfinished: int = 0) -> Iterator[Chunk]:
+        """Runs the steps from `first` on. What one of them leaves unfinished follows as further results."""
+        for number in range(first, len(self.steps)):
+            while chunk and (result := run_step(self.steps[number], self.parent, chunk, context)).unfinished:
+                chunk = chunk.take(slice(-result.unfinished, None))
+                yield from self._results(number + 1, context, result, unfinished + result.unfinished)
+            chunk = result if chunk else chunk
+        chunk.unfinished = unfinished
+        yield chunk

@@ -7,7 +7,7 @@ import enum
 from typing import NamedTuple
 
 from stoker.plan.node import Epochs, Node, frozen
-from stoker.runtime.chunk import ORDINAL, SPLIT, Chunk
+from stoker.runtime.chunk import ORDINAL, PADDING, SPLIT, Chunk
 from stoker.runtime.run import Context
 
 
@@ -60,6 +60,7 @@ def run_step(step: Step, source: Node, chunk: Chunk, context: Context) -> Chunk:
     chunk = context.statistics.meter(step).measure(step.apply, chunk, context)
     for row, failure in chunk.failures.items():
         if failure.stage and not failure.element:
-            element = source.describe(chunk.tags.item(row, SPLIT), chunk.tags.item(row, ORDINAL))
+            split, ordinal = chunk.tags.item(row, SPLIT), chunk.tags.item(row, ORDINAL)
+            element = "padding" if split == PADDING else source.describe(split, ordinal)
             chunk.failures[row] = dataclasses.replace(failure, element=element)
     return chunk

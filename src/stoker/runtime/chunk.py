@@ -23,10 +23,17 @@ from stoker.runtime.ragged import Array
 TAG_FIELDS = 5
 SPLIT, ORDINAL, SUB, LAP, MARK = range(TAG_FIELDS)
 
+PADDING = -1  # the split of a row that only evens out the ranks
+
+# The length of what repeats for ever. Positions never come near it.
+ENDLESS = 1 << 62
+
+# Where a cursor is, as JSON data. None is its start.
 State: TypeAlias = dict[str, Any]
+DONE: State = {"done": True}  # the end of any cursor
 # Gives the state that resumes at a mark, for the marks of a chunk's rows and the one just after each.
 # It is called late and from any thread, so it may hold only values that never change, and no payload.
-Trail: TypeAlias = Callable[[int], State]
+Trail: TypeAlias = Callable[[int], State | None]
 Index: TypeAlias = slice | Array
 
 
@@ -35,6 +42,16 @@ def new_tags(count: int, split: int, first: int, lap: int) -> Array:
     tags = np.empty((count, TAG_FIELDS), np.int64)
     _native.fill_tags(tags, split, first, lap)
     return tags
+
+
+def add_sub_index(tags: Array, places: Array) -> None:
+    """Tells apart rows that were made from one row, by their places in it."""
+    tags[:, SUB] = tags[:, SUB] * 0x2545F4914F6CDD1D + places + 1
+
+
+def position_trail(mark: int) -> State:
+    """The trail of a source whose marks count its rows."""
+    return {"position": mark}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +63,7 @@ class Failure:
     element: str = ""
     counts: bool = True  # it stands for exactly one element, so that skip and shard may drop it
     fatal: bool = False  # ignore_errors must not drop it
+    spoiled: int = 1  # the rows that are lost with it, once it is part of a batch
     misread: bool = False  # the source guessed wrong where the row lies, and must look again
 
     def noted(self) -> BaseException:
@@ -72,19 +90,6 @@ class Block(ABC):
         for other in others:
             rows += other.rows()
         return Rows(rows)
-
-
-class Nothing(Block):
-    """Rows that are only positions so far."""
-
-    def take(self, index: Index) -> Block:
-        return self
-
-    def nbytes(self) -> int:
-        return 0
-
-    def join(self, others: Sequence[Block]) -> Block:
-        return self
 
 
 class Rows(Block):
@@ -160,7 +165,7 @@ def _no_trail(mark: int) -> State:
 class Chunk:
     """It has one owner at a time, who may change it in place."""
 
-    __slots__ = ("block", "failures", "tags", "trail")
+    __slots__ = ("block", "failures", "tags", "trail", "unfinished")
 
     def __init__(
         self, block: Block, tags: Array, failures: dict[int, Failure] | None = None, trail: Trail = _no_trail
@@ -169,6 +174,7 @@ class Chunk:
         self.tags = tags
         self.failures = failures or {}  # by row
         self.trail = trail
+        self.unfinished = 0  # of a step's result: the last rows of its input that it has not come to
 
     def __len__(self) -> int:
         return len(self.tags)
@@ -179,6 +185,12 @@ class Chunk:
 
     def marks(self) -> Array:
         return self.tags[:, MARK].copy()
+
+    def counting(self) -> Array:
+        """Which rows stand for exactly one element."""
+        counts = np.ones(len(self), bool)
+        counts[[row for row, failure in self.failures.items() if not failure.counts]] = False
+        return counts
 
     def nbytes(self) -> int:
         return self.block.nbytes() + self.tags.nbytes
@@ -208,6 +220,16 @@ class Chunk:
         block = chunks[0].block.join([chunk.block for chunk in chunks[1:]])
         trail = joined_trail([chunk.mark(0) for chunk in chunks], [chunk.trail for chunk in chunks])
         return Chunk(block, np.concatenate([chunk.tags for chunk in chunks]), failures, trail)
+
+
+def gather_by(owners: Array, tags: Array, fetch: Callable[[int, Array], Chunk]) -> Chunk:
+    """Fetches the rows of each owner in one call, and puts them back in order."""
+    if (owners == owners[0]).all():
+        return fetch(int(owners[0]), tags)
+    order = np.argsort(owners, kind="stable")
+    distinct, starts = np.unique(owners[order], return_index=True)
+    groups = zip(distinct.tolist(), np.split(order, starts[1:]), strict=True)
+    return Chunk.join([fetch(owner, tags[rows]) for owner, rows in groups]).take(np.argsort(order))
 
 
 def joined_trail(firsts: Sequence[int], trails: Sequence[Trail]) -> Trail:

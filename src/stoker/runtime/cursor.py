@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stoker import _native
-from stoker.runtime.chunk import MARK, Chunk, State, Trail
+from stoker.runtime.chunk import Chunk, State, Trail
 from stoker.runtime.ragged import Array
 from stoker.runtime.statistics import Meter
 
@@ -61,29 +61,36 @@ class Cursor(ABC):
         return Chunk.join(parts)
 
 
-class Wanted(NamedTuple):
-    """Of the rows up to the last of `marks`, only these. A buffer restores itself this way."""
+class Empty(Cursor):
+    def _next(self, most: int) -> Chunk | None:
+        return None
 
-    marks: Array  # sorted, and not empty
+
+class Wanted(NamedTuple):
+    """Of the rows before `until`, only those with these marks. A buffer restores itself this way."""
+
+    marks: Array  # sorted
+    until: int | None  # with None, nothing after them either
 
 
 class Only(Cursor):
     def __init__(self, source: Cursor, wanted: Wanted) -> None:
-        self._source = source
-        self._marks = wanted.marks
-        self._next_mark = int(wanted.marks[0])
+        self._source, self._marks, self._ends = source, wanted.marks, wanted.until is None
+        self._until = int(wanted.marks.max(initial=-1)) + 1 if wanted.until is None else wanted.until
+        self._next_mark = int(wanted.marks.min(initial=self._until - 1))
 
     def _next(self, most: int) -> Chunk | None:
-        wanted = self._marks
+        if self._next_mark >= self._until:
+            return None if self._ends else self._source.read(most)
         # Asks for the whole stretch that holds `most` wanted rows, so that it can be passed over in one go.
-        ahead = wanted[np.searchsorted(wanted, self._next_mark) :][:most]
-        chunk = self._source.read(int(ahead[-1]) + 1 - self._next_mark if len(ahead) else most)
-        if chunk is None or not len(ahead):
-            return chunk
+        ahead = self._marks[np.searchsorted(self._marks, self._next_mark) :][:most]
+        chunk = self._source.read((int(ahead[-1]) + 1 if len(ahead) else self._until) - self._next_mark)
+        if chunk is None:
+            return None
         self._next_mark = chunk.mark(-1) + 1
-        marks = chunk.tags[:, MARK]
-        nearest = wanted[np.searchsorted(wanted, marks).clip(max=len(wanted) - 1)]
-        return chunk.where(marks >= nearest)
+        marks = chunk.marks()
+        within = self._marks[np.searchsorted(self._marks, marks[0]) : np.searchsorted(self._marks, self._next_mark)]
+        return chunk.where(np.isin(marks, within) | ((marks >= self._until) & (not self._ends)))
 
 
 class Chain(Cursor):
@@ -98,6 +105,7 @@ class Chain(Cursor):
         self._number: int = state["part"]
         self._base: int = state["base"]
         self._next_mark: int = state["next"]
+        self._queued: list[State | None] = state.get("queued", [])  # later parts that other ranks had begun
         self._is_empty = state["input"] is None
         self._part = open_part(self._number, state["input"])
 
@@ -107,18 +115,20 @@ class Chain(Cursor):
         while (chunk := self._part.read(most)) is None:
             if self._endless and self._is_empty:
                 return None
-            self._number, self._base, self._is_empty = self._number + 1, self._next_mark, True
-            self._part = self._open_part(self._number, None)
+            saved, *self._queued = self._queued or [None]
+            self._number, self._base, self._is_empty = self._number + 1, self._next_mark, saved is None
+            self._part = self._open_part(self._number, saved)
             if self._part is None:
                 return None
         _native.set_marks(chunk.tags, 1, self._base, 0)
-        chunk.trail = _part_trail(self._number, self._base, chunk.trail)
+        chunk.trail = _part_trail(self._number, self._base, self._queued, chunk.trail)
         self._next_mark, self._is_empty = chunk.mark(-1) + 1, False
         return chunk
 
 
-def _part_trail(number: int, base: int, inner: Trail) -> Trail:
-    return lambda mark: {"part": number, "base": base, "next": mark, "input": inner(mark - base)}
+def _part_trail(number: int, base: int, queued: list[State | None], inner: Trail) -> Trail:
+    fields: State = {"part": number, "base": base} | ({"queued": queued} if queued else {})
+    return lambda mark: fields | {"next": mark, "input": inner(mark - base)}
 
 
 class RoundRobin(Cursor):
@@ -159,6 +169,6 @@ def _lanes_trail(first: int, lanes: list[tuple[int, Array, Trail]]) -> Trail:
     return trail
 
 
-def state_after(trail: Trail, marks: Array, rows: int) -> State:
+def state_after(trail: Trail, marks: Array, rows: int) -> State | None:
     """The state once the first `rows` of a chunk with these marks have been taken."""
     return trail(int(marks[rows - 1]) + 1 if rows else int(marks[0]))

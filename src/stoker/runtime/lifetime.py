@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import threading
 import time
 from collections.abc import Callable
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
+from stoker import _native
 from stoker.errors import WorkerError
 
 # A thread that is blocked in the user's code cannot be interrupted. It is a daemon, and is left behind
 # after this long; it ends as soon as that code returns.
 _JOIN_SECONDS = 0.25
+_PREFIX = "stoker: "
 
 
 class Stopped(BaseException):
@@ -32,7 +35,10 @@ class Signal:
 
     def wait(self) -> None:
         """May return early, so call it in a loop that tests what it waits for."""
-        self._tokens.get()
+        # Ctrl-C does not wake the main thread if it lands just before the wait, or on another thread.
+        on_main = threading.get_ident() == threading.main_thread().ident
+        with contextlib.suppress(Empty):
+            self._tokens.get(timeout=0.1 if on_main else None)
 
 
 class Lifetime:
@@ -60,7 +66,7 @@ class Lifetime:
             raise Stopped
 
     def spawn(self, name: str, target: Callable[[], None]) -> None:
-        thread = threading.Thread(target=target, name=f"stoker {name}", daemon=True)
+        thread = threading.Thread(target=target, name=_PREFIX + name, daemon=True)
         self._threads.difference_update([old for old in list(self._threads) if old.ident and not old.is_alive()])
         self._threads.add(thread)
         try:
@@ -79,13 +85,15 @@ class Lifetime:
     def close(self) -> None:
         """Stops, and waits briefly for the threads."""
         self.stop()
-        self._join(time.monotonic() + _JOIN_SECONDS)
+        _join(list(self._threads))
         _roots.discard(self)
 
-    def _join(self, deadline: float) -> None:
-        for thread in list(self._threads):
-            if thread.is_alive() and thread is not threading.current_thread():
-                thread.join(max(deadline - time.monotonic(), 0))
+
+def _join(threads: list[threading.Thread]) -> None:
+    deadline = time.monotonic() + _JOIN_SECONDS
+    for thread in threads:
+        if thread.is_alive() and thread is not threading.current_thread():
+            thread.join(max(deadline - time.monotonic(), 0))
 
 
 _roots: set[Lifetime] = set()
@@ -93,12 +101,13 @@ _roots: set[Lifetime] = set()
 
 @atexit.register
 def _close_all() -> None:
-    roots = list(_roots)
-    for root in roots:
+    for root in list(_roots):
         root.stop()
-    deadline = time.monotonic() + _JOIN_SECONDS
-    for root in roots:
-        root._join(deadline)
+    threads = [thread for thread in threading.enumerate() if thread.name.startswith(_PREFIX)]
+    _join(threads)
+    if any(thread.is_alive() for thread in threads):
+        # Python ends such a thread by unwinding it, which aborts the process if it is inside C++, as in torch.
+        _native.park_instead_of_aborting()
 
 
 def _disown() -> None:

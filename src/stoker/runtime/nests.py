@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import operator
 import sys
-from collections import OrderedDict
+from collections import OrderedDict, UserDict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
-from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +29,8 @@ class Branch(NamedTuple):
         return nest[key] if issubclass(self.kind, dict | tuple) else getattr(nest, key)
 
     def children(self, nests: Sequence[Any], key: Any) -> list[Any]:
-        return list(map(itemgetter(key) if issubclass(self.kind, dict | tuple) else attrgetter(key), nests))
+        getter = operator.itemgetter if issubclass(self.kind, dict | tuple) else operator.attrgetter
+        return list(map(getter(key), nests))
 
     def build(self, children: Sequence[Any]) -> Any:
         if issubclass(self.kind, dict):
@@ -115,10 +116,24 @@ def snapshot(value: Any) -> Any:
     if kind is dict:
         return {key: snapshot(item) for key, item in value.items()}
     if branch := branch_of(value):
-        return branch.build([snapshot(branch.child(value, key)) for key in branch.keys])
+        return _snapshot_nest(value, branch)
     if is_tensor(value):
         return value.clone()
     return copy.copy(value) if isinstance(value, bytearray | set) else value
+
+
+def _snapshot_nest(nest: Any, branch: Branch) -> Any:
+    """Keeps the nest's own class, and whatever it holds beside its children."""
+    old = [branch.child(nest, key) for key in branch.keys]
+    new = [snapshot(child) for child in old]
+    if isinstance(nest, tuple):
+        return nest if all(map(operator.is_, old, new)) else branch.build(new)
+    if isinstance(nest, Mapping) and not isinstance(nest, dict | UserDict):
+        return branch.build(new)  # A copy of it might still share its storage.
+    twin: Any = copy.copy(nest)
+    for key, child in zip(branch.keys, new, strict=True):
+        (operator.setitem if isinstance(nest, Mapping) else object.__setattr__)(twin, key, child)
+    return twin
 
 
 def is_tensor(value: Any) -> bool:

@@ -42,7 +42,9 @@ class Pace:
         rows = self.rows
         return rows if self._fixed or rows < self.batch_size else rows - (fed + rows) % self.batch_size
 
-    def observe(self, rows: int, size: int, seconds: float, cpu_seconds: float) -> None:
+    def observe(self, rows: int, size: int, seconds: float, cpu_seconds: float, *, surprised: bool) -> None:
+        if surprised:
+            self._costs.clear()
         # Native work is judged by CPU time, since its wall time includes the wait to get the GIL back.
         self._costs.append((seconds if self._python else cpu_seconds) / rows)
         self.row_bytes = max(size // rows, self.row_bytes // 2, 1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import perf_counter, thread_time
 from typing import NamedTuple
 
@@ -13,19 +13,21 @@ from stoker.runtime.lifetime import Lifetime, Signal, Stopped
 from stoker.runtime.memory import Ledger
 from stoker.runtime.pace import Pace
 
-Task = Callable[[Chunk], Chunk]
+# Gives one result, or several if the rows turn out much slower or larger than those before them.
+Task = Callable[[Chunk], Iterator[Chunk]]
 
 
-def _run(task: Task, chunk: Chunk, pace: Pace) -> tuple[Chunk, int]:
-    """Returns the task's result and its size."""
-    rows, size, trail = len(chunk), chunk.nbytes(), chunk.trail
+def _run(task: Task, chunk: Chunk, pace: Pace) -> Iterator[tuple[Chunk, int]]:
+    """Yields the task's results with their sizes. Each but the last has `unfinished` set."""
+    rows, row_bytes, trail = len(chunk), chunk.nbytes() // len(chunk), chunk.trail
     start, start_cpu = perf_counter(), thread_time()
-    result = task(chunk)
-    seconds, cpu_seconds = perf_counter() - start, thread_time() - start_cpu
-    result.trail = trail
-    result_size = result.nbytes()
-    pace.observe(rows, max(size, result_size), seconds, cpu_seconds)
-    return result, result_size
+    for result in task(chunk):
+        seconds, cpu_seconds = perf_counter() - start, thread_time() - start_cpu
+        done, rows = rows - result.unfinished, result.unfinished
+        result.trail, size = trail, result.nbytes()
+        pace.observe(done, max(row_bytes * done, size), seconds, cpu_seconds, surprised=bool(rows))
+        yield result, size
+        start, start_cpu = perf_counter(), thread_time()
 
 
 class Inline(Cursor):
@@ -33,17 +35,25 @@ class Inline(Cursor):
 
     def __init__(self, feed: Cursor, task: Task, pace: Pace, lifetime: Lifetime) -> None:
         self._feed, self._task, self._pace, self._lifetime = feed, task, pace, lifetime
+        self._results: Iterator[tuple[Chunk, int]] | None = None
 
     def _next(self, most: int) -> Chunk | None:
         self._lifetime.check()
-        chunk = self._feed.read(min(most, self._pace.rows))
-        return None if chunk is None else _run(self._task, chunk, self._pace)[0]
+        results = self._results
+        if results is None:
+            if (chunk := self._feed.read(min(most, self._pace.rows))) is None:
+                return None
+            results = _run(self._task, chunk, self._pace)
+        result = next(results)[0]
+        self._results = results if result.unfinished else None
+        return result
 
 
 class _Result(NamedTuple):
     value: Chunk | BaseException | None
     rows: int = 0
     size: int = 0
+    collected: Signal | None = None  # set if the task has more to give, once this is taken
 
 
 class Threaded(Cursor):
@@ -72,7 +82,9 @@ class Threaded(Cursor):
         self._lifetime.on_stop(self._wake)
 
     def _wake(self) -> None:
-        self._results.clear()
+        for number in list(self._results):
+            if (result := self._results.pop(number, None)) and result.collected:
+                result.collected.notify()
         self._result_ready.notify()
         self._room_made.notify()
 
@@ -84,9 +96,12 @@ class Threaded(Cursor):
             self._lifetime.check()
             self._result_ready.wait()
         self._account.adjust(-result.size)
-        self._taken_rows += result.rows
-        self._taken += 1
-        self._room_made.notify()
+        if result.collected:
+            result.collected.notify()
+        else:
+            self._taken_rows += result.rows
+            self._taken += 1
+            self._room_made.notify()
         if isinstance(result.value, Chunk):
             return result.value
         self._lifetime.stop()
@@ -125,12 +140,15 @@ class Threaded(Cursor):
             self._fed += 1
             self._fed_rows += rows
         try:
-            chunk, size = _run(self._task, chunk, self._pace)
+            for result, size in _run(self._task, chunk, self._pace):
+                self._account.adjust(size - charge)
+                charge, collected = 0, Signal() if result.unfinished else None
+                self._publish(number, _Result(result, rows, size, collected))
+                if collected and not self._lifetime.stopped:
+                    collected.wait()
         except BaseException as error:
             self._publish(number, _Result(error))
             return False
-        self._account.adjust(size - charge)
-        self._publish(number, _Result(chunk, rows, size))
         return True
 
     def _wait_for_room(self) -> tuple[int, int]:
@@ -158,7 +176,8 @@ class Threaded(Cursor):
             self._room_made.wait()
 
     def _publish(self, number: int, result: _Result) -> None:
-        if not self._lifetime.stopped:
-            self._results[number] = result
-            if number == self._taken:
-                self._result_ready.notify()
+        self._results[number] = result
+        if self._lifetime.stopped:
+            self._wake()
+        elif number == self._taken:
+            self._result_ready.notify()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 
 from stoker import _native
@@ -29,10 +30,12 @@ class Skipped:
     error: BaseException
     stage: str
     element: str
+    rows: int = 1  # more where a whole batch went with it
 
     def __str__(self) -> str:
         where = f" (in {self.stage}, for {self.element})" if self.stage else ""
-        return f"{type(self.error).__name__}: {self.error}{where}"
+        batch = f"; its whole batch of {self.rows} was dropped" if self.rows > 1 else ""
+        return f"{type(self.error).__name__}: {self.error}{where}{batch}"
 
 
 class Resources:
@@ -46,6 +49,12 @@ class Resources:
         self.paces: dict[object, Pace] = {}  # by stage
         self.skipped: dict[tuple[str, str], Skipped] = {}
 
+    def nested(self) -> Resources:
+        """For a pipeline within an element. Its measurements go with it, or they would pile up."""
+        nested = copy.copy(self)
+        nested.statistics, nested.paces = Statistics(), {}
+        return nested
+
     def skip(self, failure: Failure) -> None:
         """Lists a loss once, however many passes meet it."""
         error: BaseException | None = failure.error
@@ -53,7 +62,7 @@ class Resources:
             error.__traceback__ = None  # Its frames hold the whole chunk.
             error = error.__cause__ or error.__context__
         key = (failure.stage, failure.element or str(failure.error))
-        self.skipped.setdefault(key, Skipped(failure.error, failure.stage, failure.element))
+        self.skipped.setdefault(key, Skipped(failure.error, failure.stage, failure.element, failure.spoiled))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,4 +72,10 @@ class Context:
     pool: _native.Pool
     statistics: Statistics
     lifetime: Lifetime
-    unguarded: bool  # the user asked for threads, and so vouches for their objects
+    unguarded: bool  # the user asked the loader for threads, and so vouches for their objects
+    inline: bool
+    # If set, a step may stop early once its rows take this many bytes, or far longer than was expected.
+    most_bytes: int | None = None
+
+    def undivided(self) -> Context:
+        return dataclasses.replace(self, most_bytes=None)

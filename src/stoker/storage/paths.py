@@ -25,6 +25,8 @@ def expand(paths: Paths) -> list[str]:
     try:
         entries = [paths] if isinstance(paths, str | bytes | os.PathLike) else list(paths)
         patterns = [os.fsdecode(entry) for entry in entries]
+        if isinstance(paths, set | frozenset):  # Its order differs from one process to the next.
+            patterns.sort()
     except TypeError:
         raise PipelineError(f"paths must be a path or a list of paths, but is {paths!r}.") from None
     if not patterns:

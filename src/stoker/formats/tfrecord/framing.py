@@ -62,6 +62,14 @@ def open_frames(
     return _Plain(files, number, state, lap, check, guess)
 
 
+def bytes_left(files: RecordFiles, number: int, state: State | None) -> int:
+    """It is a guess within a compressed file, but 0 only if nothing is left."""
+    size, offset = files.versions[number].size, state["offset"] if state else 0
+    if offset == _END:
+        return 0
+    return size // 2 + 1 if offset and files.compression(number) else max(size - offset, 0)
+
+
 class _Frames(Cursor):
     """A mark is a record's number. A stretch of damage is one failed row."""
 

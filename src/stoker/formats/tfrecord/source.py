@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from stoker.errors import PipelineError
-from stoker.formats.splits import read_splits
+from stoker.formats.splits import Splits
 from stoker.formats.tfrecord.features import columns_of
 from stoker.formats.tfrecord.files import RecordFiles
-from stoker.formats.tfrecord.framing import open_frames
+from stoker.formats.tfrecord.framing import bytes_left, open_frames
 from stoker.formats.tfrecord.index import RecordIndex
 from stoker.formats.tfrecord.parsing import Parser
 from stoker.plan.node import Hints, Node, Scope, frozen
@@ -22,6 +23,7 @@ from stoker.runtime.chunk import Chunk, State
 from stoker.runtime.cursor import Cursor, Wanted
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context
+from stoker.runtime.shares import Dealt, Share
 from stoker.storage.files import Version, version_of
 from stoker.storage.paths import Path, refuse_url
 
@@ -60,6 +62,7 @@ class TFRecords(Node):
     parser: Parser
     uses_index: bool
     mix_seed: tuple[int, bool] | None = None
+    own: Share | None = None  # it streams only this rank's files
 
     @staticmethod
     def of(paths: list[str], features: Mapping[str, Any] | None, parse: bool, index: Path | None) -> TFRecords:
@@ -78,7 +81,8 @@ class TFRecords(Node):
 
     def signature(self, rows_pinned: bool) -> str | None:
         files = self.data.files
-        return f"read_tfrecord({len(files.paths)} files, {files.fingerprint()}{', mixed' if self.mix_seed else ''})"
+        how = (", mixed" if self.mix_seed else "") + (", distributed" if self.own else "")
+        return f"read_tfrecord({len(files.paths)} files, {files.fingerprint()}{how})"
 
     def describe(self, split: int, ordinal: int) -> str:
         return f"record {ordinal} of {self.data.files.paths[split]}"
@@ -117,6 +121,25 @@ class TFRecords(Node):
     def indexed(self) -> Node:
         return self if self.uses_index else dataclasses.replace(self, uses_index=True)
 
+    @property
+    def share(self) -> Share | None:
+        return self.own
+
+    def by_split(self, share: Share) -> Node | None:
+        return dataclasses.replace(self, own=share, uses_index=False)
+
+    def for_rank(self, share: Share) -> Node:
+        return dataclasses.replace(self, own=share) if self.own else self
+
+    def shared_splits(self) -> str | None:
+        count = sum(version.size > 0 for version in self.data.files.versions)
+        if self.own is None or count >= self.own.world:
+            return None
+        return (
+            f"There are fewer files ({count}) than ranks ({self.own.world}), so every rank goes through them all and "
+            "keeps a stride of the records. Write more files, or pass index= or shuffle() to split by position."
+        )
+
     def hinted(self, hints: Hints) -> tuple[Node, Hints]:
         return dataclasses.replace(self, mix_seed=hints.mix_seed) if hints.mix_seed else self, Hints()
 
@@ -135,7 +158,8 @@ class Frames(Node):
     source: TFRecords
 
     def label(self) -> str:
-        return f"{self.source.label()}: find records{', mixing the files' if self.source.mix_seed else ''}"
+        own = f" for rank {self.share.rank} of {self.share.world}" if self.share else ""
+        return f"{self.source.label()}: find records{own}{', mixing the files' if self.source.mix_seed else ''}"
 
     def signature(self, rows_pinned: bool) -> str | None:
         return self.source.signature(rows_pinned)
@@ -143,13 +167,28 @@ class Frames(Node):
     def describe(self, split: int, ordinal: int) -> str:
         return self.source.describe(split, ordinal)
 
-    def open(self, scope: Scope, state: State | None) -> Cursor:
+    @property
+    def share(self) -> Share | None:
+        return self.source.own
+
+    def for_rank(self, share: Share) -> Node:
+        return Frames((), dataclasses.replace(self.source, own=share)) if self.share else self
+
+    def _splits(self, lap: int) -> Splits:
         files = self.source.data.files
+        return Splits(files.paths, functools.partial(bytes_left, files), self.source.mix_seed, lap)
 
-        def open_file(number: int, saved: State | None) -> Cursor:
-            return open_frames(files, number, saved, lap=scope.lap, guess=not scope.careful, check=scope.lifetime.check)
+    def reshare(self, states: Sequence[State | None], share: Share, lap: int) -> Dealt:
+        return self._splits(lap).reshare(states, share)
 
-        return read_splits(len(files.paths), open_file, self.source.mix_seed, scope.lap, state)
+    def open(self, scope: Scope, state: State | None) -> Cursor:
+        def open_file(number: int, saved: State | None, strided: bool) -> Cursor:
+            guess = not scope.careful and not strided
+            return open_frames(
+                self.source.data.files, number, saved, lap=scope.lap, guess=guess, check=scope.lifetime.check
+            )
+
+        return self._splits(scope.lap).open(open_file, self.share, state)
 
 
 @frozen

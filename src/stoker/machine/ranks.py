@@ -1,0 +1,118 @@
+"""Finds this process's rank from its launcher, and lets the ranks vote."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from stoker.errors import PipelineError
+
+# Slurm numbers its batch script and its interactive shell from here. Neither is one of several tasks.
+_SLURM_SPECIAL_STEPS = 0xFFFFFFF0
+
+
+class Launch(NamedTuple):
+    rank: int
+    world_size: int
+    origin: str
+
+
+def find() -> Launch | None:
+    """The innermost launcher wins: torchrun under Slurm starts several ranks in one of Slurm's tasks."""
+    finders: Sequence[Callable[[], Launch | None]] = (
+        _torch,
+        lambda: _variables("RANK", "WORLD_SIZE"),
+        _jax,
+        lambda: _variables("RANK_ID", "RANK_SIZE"),
+        _tf_config,
+        lambda: _variables("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+        _slurm,
+    )
+    for finder in finders:
+        if launch := finder():
+            return launch
+    if os.environ.get("WORLD_SIZE", "") not in ("", "1"):
+        warnings.warn(
+            "WORLD_SIZE is set but RANK is not, so this process reads all the data. "
+            "Call distribute() once the process group exists, or pass rank= and world_size=.",
+            stacklevel=1,
+        )
+    return None
+
+
+def _variables(rank: str, size: str) -> Launch | None:
+    if not os.environ.get(rank) or not os.environ.get(size):
+        return None
+    try:
+        return Launch(int(os.environ[rank]), int(os.environ[size]), f"{rank} and {size}")
+    except ValueError:
+        raise PipelineError(
+            f"{rank} and {size} must be whole numbers, but are {os.environ[rank]!r} and {os.environ[size]!r}. "
+            "Mend them, or pass rank= and world_size=."
+        ) from None
+
+
+def _slurm() -> Launch | None:
+    launch = _variables("SLURM_PROCID", "SLURM_STEP_NUM_TASKS") or _variables("SLURM_PROCID", "SLURM_NTASKS")
+    if launch is None or launch.rank:
+        return launch
+    # sbatch gives its one script task 0 of the job's many, but no step. Only srun starts the others.
+    step = os.environ.get("SLURM_STEP_ID") or os.environ.get("SLURM_STEPID")
+    if step:
+        return launch if step.isdigit() and int(step) < _SLURM_SPECIAL_STEPS else None
+    in_job = os.environ.get("SLURM_JOB_ID") or os.environ.get("SLURM_JOBID")
+    return None if in_job and not os.environ.get("SLURM_STEP_NUM_TASKS") else launch
+
+
+def _tf_config() -> Launch | None:
+    try:
+        config = json.loads(os.environ.get("TF_CONFIG") or "{}")
+        cluster, task = config.get("cluster", {}), config.get("task", {})
+        trainers = [(kind, n) for kind in ("chief", "master", "worker") for n in range(len(cluster.get(kind, ())))]
+        if not trainers:
+            return None
+        if task["type"] in ("evaluator", "ps"):
+            return Launch(0, 1, "TF_CONFIG")
+        return Launch(trainers.index((task["type"], int(task.get("index", 0)))), len(trainers), "TF_CONFIG")
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise PipelineError(
+            'TF_CONFIG must be JSON with a "cluster", and a "task" that is in it. '
+            "Mend it, or pass rank= and world_size=."
+        ) from None
+
+
+def _jax() -> Launch | None:
+    jax: Any = sys.modules.get("jax")
+    if jax is None:
+        return None
+    # Asking would start JAX's back end, after which jax.distributed.initialize() refuses to run.
+    bridge: Any = sys.modules.get("jax._src.xla_bridge")
+    if bridge and not bridge.backends_are_initialized() and not jax.distributed.is_initialized():
+        return None
+    return Launch(jax.process_index(), jax.process_count(), "JAX") if jax.process_count() > 1 else None
+
+
+def _torch() -> Launch | None:
+    group: Any = sys.modules.get("torch.distributed")
+    if group is None or not group.is_available() or not group.is_initialized():
+        return None
+    return Launch(group.get_rank(), group.get_world_size(), "the torch process group")
+
+
+def can_vote(world_size: int) -> bool:
+    group = _torch()
+    return group is not None and group.world_size == world_size
+
+
+def vote(*claims: bool) -> list[bool]:
+    """For each claim, whether any rank makes it. Every rank must call this at the same point of its program."""
+    torch: Any = sys.modules["torch"]
+    on_host = any(name in str(torch.distributed.get_backend()) for name in ("gloo", "mpi"))
+    device = "cpu" if on_host else torch.accelerator.current_accelerator()
+    votes = torch.tensor(claims, dtype=torch.int32, device=device)
+    torch.distributed.all_reduce(votes)
+    return [count > 0 for count in votes.tolist()]

@@ -1,0 +1,168 @@
+"""`distribute`: gives each rank its own rows, splitting as near the source as the operators allow."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+from stoker.errors import PipelineError, StateError, whole_number
+from stoker.machine import ranks
+from stoker.operators.even import evened, has_mask
+from stoker.operators.generator import FromGenerator
+from stoker.operators.order import Slice
+from stoker.plan.node import Hints, Node, Scope, frozen
+from stoker.runtime.chunk import ORDINAL, SPLIT, Chunk, State
+from stoker.runtime.cursor import Cursor
+from stoker.runtime.ragged import Array
+from stoker.runtime.run import Context
+from stoker.runtime.shares import Dealt, Share, Striding
+
+
+def share_for(rank: int | None, world_size: int | None) -> Share:
+    origin = ""
+    if rank is None or world_size is None:
+        launch = ranks.find()
+        if launch is None and (rank or world_size not in (None, 1)):
+            raise PipelineError("No launcher has set this process's rank. Pass both rank= and world_size=.")
+        launch = launch or ranks.Launch(0, 1, "")
+        rank = launch.rank if rank is None else rank
+        world_size = launch.world_size if world_size is None else world_size
+        origin = f" (from {launch.origin})" if launch.origin else ""
+    rank, world_size = whole_number("rank", rank, None), whole_number(f"world_size{origin}", world_size, 1)
+    if not 0 <= rank < world_size:
+        raise PipelineError(
+            f"Rank {rank} is outside a world of {world_size}{origin}. Pass a rank= from 0 to {world_size - 1}."
+        )
+    return Share(rank, world_size)
+
+
+@frozen
+class Distribute(Node):
+    """As the user wrote it. Planning replaces it with `split`."""
+
+    given: tuple[int | None, int | None]
+    found: Share
+    even: str | None
+
+    def label(self) -> str:
+        return f"distribute({self.found.rank}, {self.found.world}{f', even={self.even!r}' if self.even else ''})"
+
+    @property
+    def share(self) -> Share | None:
+        return self.found
+
+    @functools.cached_property
+    def split(self) -> Node:
+        return _push(self.parent, self.found, self.even == "pad")
+
+    def length(self) -> int | None:
+        return self.split.length()
+
+    def obstacle(self) -> str | None:
+        return self.parent.obstacle()
+
+    def pinned(self) -> Node:
+        # The process group may have been made since the dataset was.
+        found = share_for(*self.given)
+        node = self.over(self.parent.pinned())
+        return node if found == self.found else dataclasses.replace(node, found=found)
+
+    def resolved(self) -> Node:
+        return self.split
+
+    def finished(self, root: Node) -> Node:
+        return evened(root, self.even) if self.even else root
+
+    def gather(self, tags: Array, context: Context) -> Chunk:
+        return self.split.gather(tags, context)
+
+    def waste(self) -> str | None:
+        """Why each rank will read more than its own bytes, if it will and need not."""
+        for node in self.split.walk() if self.found.world > 1 else ():
+            if isinstance(node, Stride) and not isinstance(node.parent, FromGenerator):
+                return (
+                    f"The split cannot be pushed past {node.parent.label()}, so every rank runs all that is "
+                    "before it and keeps a stride of the result. Call distribute() earlier."
+                )
+            if reason := node.shared_splits():
+                return reason
+        return None
+
+
+def _push(node: Node, share: Share, pads: bool) -> Node:
+    # Padding must be made before a batch that marks it.
+    if node.seekable and not (pads and node.passes_split and has_mask(node)):
+        return ByPosition((node,), "distribute", share.rank, None, share.world)
+    if node.passes_split:
+        return node.over(*(_push(parent, share, pads) for parent in node.parents))
+    return node.by_split(share) or Stride((node,), share)
+
+
+@frozen
+class ByPosition(Slice):
+    def label(self) -> str:
+        return f"distribute({self.start}, {self.step})"
+
+    def signature(self, rows_pinned: bool) -> str | None:
+        return "distribute"
+
+    @property
+    def share(self) -> Share | None:
+        return Share(self.start, self.step)
+
+    @property
+    def gathers(self) -> bool:
+        return True
+
+    def hinted(self, hints: Hints) -> tuple[Node, Hints]:
+        return self, Hints()
+
+    def for_rank(self, share: Share) -> Node:
+        return dataclasses.replace(self, start=share.rank, step=share.world)
+
+    def gather_for_ranks(self, world: int, tags: Array, context: Context) -> Chunk:
+        tags[:, ORDINAL] = tags[:, ORDINAL] * world + tags[:, SPLIT]
+        tags[:, SPLIT] = 0
+        return self.parent.gather(tags, context)
+
+
+@frozen
+class Stride(Node):
+    own: Share
+
+    def label(self) -> str:
+        return f"distribute({self.own.rank}, {self.own.world}): a stride of the whole stream"
+
+    def signature(self, rows_pinned: bool) -> str | None:
+        return "distribute by stride"
+
+    @property
+    def share(self) -> Share | None:
+        return self.own
+
+    @property
+    def picks_positions(self) -> bool:
+        return True
+
+    @property
+    def pins_rows(self) -> bool:
+        return True
+
+    def length(self) -> int | None:
+        length = self.parent.length()
+        return None if length is None else int(self.own.counts(length)[self.own.rank])
+
+    def for_rank(self, share: Share) -> Node:
+        return dataclasses.replace(self, own=share)
+
+    def open(self, scope: Scope, state: State | None) -> Cursor:
+        return Striding(lambda saved: scope.open(self.parent, saved), self.own, state)
+
+    def reshare(self, states: Sequence[State | None], share: Share, lap: int) -> Dealt:
+        if any(isinstance(node, FromGenerator) for node in self.walk()):
+            raise StateError(
+                f"The states are from {len(states)} ranks and there are now {share.world}, but a generator resumes "
+                "only at the same world size. Start the epoch again with set_epoch(), or use range(n).map(...)."
+            )
+        return Striding.reshare(states, share, self.parent.length())

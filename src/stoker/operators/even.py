@@ -1,0 +1,241 @@
+"""Gives every rank the same number of steps: from counts where they are known, and else by a vote at each step."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from stoker import _native
+from stoker.errors import PipelineError, StateError, WorkerError
+from stoker.machine import ranks
+from stoker.operators.group import Batch
+from stoker.operators.ignore import IgnoreErrors
+from stoker.operators.order import Repeat, Slice
+from stoker.plan.node import Hints, Node, Scope, frozen
+from stoker.plan.stage import Apply, Stage
+from stoker.runtime import nests
+from stoker.runtime.chunk import ENDLESS, PADDING, SPLIT, Chunk, Rows, State, Trail
+from stoker.runtime.cursor import Cursor, state_after
+from stoker.runtime.ragged import Array
+from stoker.runtime.shares import Dealt, Share, inputs_of
+
+
+def has_mask(root: Node) -> bool:
+    return any(isinstance(node, Batch) and node.collate.mask for node in root.walk())
+
+
+def evened(root: Node, even: str) -> Node:
+    """Evens the rows just before the last batch, so that the ranks' batches have equal sizes too."""
+    counted = root.length() is not None
+    path = [root]
+    while isinstance(node := path[-1], Apply | IgnoreErrors | Slice | Repeat) and node.parent.share:
+        if isinstance(node, Repeat) and not counted:
+            break  # Padding that goes on until a vote would never let a pass end.
+        path.append(node.parent)
+    if not (isinstance(node, Batch) and node.passes_split and node.parent.share):
+        path = []
+    rows = path[-1].parent if path else root
+    if rows.endless or root.endless:
+        return root
+    if even == "pad" and has_mask(rows):
+        raise PipelineError(
+            'even="pad" can mark padding only in the last batch(), with nothing but maps, filters or take() '
+            "after it. Move batch(mask=True) to the end, after distribute()."
+        )
+    if counted or even == "pad":
+        lengths = rows.lengths(rows.own_share().world) if counted else None
+        rows = Even((rows,), even, None if lengths is None else _steps(even, lengths))
+    for node in reversed(path):
+        rows = node.over(rows)
+    return rows if counted else Agree((rows,), even)
+
+
+def _steps(even: str, counts: Array) -> int:
+    return int(counts.min() if even == "drop" else counts.max())
+
+
+@frozen
+class Even(Node):
+    """Cuts or pads to `steps` rows. With None, it pads for ever, and `Agree` ends the pass."""
+
+    even: str
+    steps: int | None
+
+    def label(self) -> str:
+        return f"even={self.even!r}" + (f": {self.steps} rows on each rank" if self.steps is not None else "")
+
+    def signature(self, rows_pinned: bool) -> str | None:
+        return f"even={self.even!r}"
+
+    def length(self) -> int | None:
+        return self.steps
+
+    @property
+    def buffered(self) -> bool:
+        return self.parent.buffered
+
+    @property
+    def granule(self) -> int:
+        return self.parent.granule
+
+    def hinted(self, hints: Hints) -> tuple[Node, Hints]:
+        return self, Hints(hints.batch_size)
+
+    def open(self, scope: Scope, state: State | None) -> Cursor:
+        return _Evening(self, scope.child(), state or {"emitted": 0, "steps": self.steps, "input": None, "last": None})
+
+    def reshare(self, states: Sequence[State | None], share: Share, lap: int) -> Dealt:
+        state, counts = self.parent.deal(inputs_of(states), share, lap)
+        if self.steps is None:
+            return Dealt({"emitted": 0, "steps": None, "input": state, "last": None})
+        if counts is None:
+            raise StateError(
+                f"even={self.even!r} cannot count what the {len(states)} ranks have left in this pipeline. "
+                "Start the epoch again with set_epoch(), and call distribute() after mix() and sliding_window()."
+            )
+        steps = _steps(self.even, counts)
+        return Dealt({"emitted": 0, "steps": steps, "input": state, "last": None}, np.full(share.world, steps))
+
+
+class _Evening(Cursor):
+    """Padding repeats the rank's last good row, so that every function after it gets input that it can handle."""
+
+    def __init__(self, node: Even, scope: Scope, state: State) -> None:
+        self._node, self._scope = node, scope
+        self._emitted: int = state["emitted"]
+        self._steps: int | None = state["steps"]
+        self._source = scope.open(node.parent, state["input"])
+        self._input: Callable[[], State | None] = lambda: state["input"]
+        self._last: Callable[[], State | None] = lambda: state["last"]  # {"at": the state before that row}
+        self._padding: Chunk | None = None
+
+    def _next(self, most: int) -> Chunk | None:
+        most = min(most, (ENDLESS if self._steps is None else self._steps) - self._emitted)
+        if not most:
+            self._scope.lifetime.stop()
+            return None
+        chunk = self._source.read(most)
+        if chunk is None:
+            chunk = self._pad(1 if self._steps is None else min(most, 64))
+            if chunk is None:
+                return None
+            saved_input, saved_last = self._input, self._last
+            states: Callable[[int], State] = lambda rows: {"input": saved_input(), "last": saved_last()}  # noqa: E731
+        else:
+            good = np.delete(np.arange(len(chunk)), list(chunk.failures)) if self._node.even == "pad" else _NO_ROWS
+            states = _real_states(chunk.trail, chunk.marks(), good, self._last)
+            count = len(chunk)
+            self._input = lambda: states(count)["input"]
+            if len(good):
+                trail, mark = chunk.trail, chunk.mark(int(good[-1]))
+                self._padding, self._last = _copies(chunk, int(good[-1]), 1), lambda: {"at": trail(mark)}
+        first, steps = self._emitted, self._steps
+        _native.set_marks(chunk.tags, 0, first, 1)
+        chunk.trail = lambda mark: {"emitted": mark, "steps": steps, **states(mark - first)}
+        self._emitted += len(chunk)
+        return chunk
+
+    def _pad(self, count: int) -> Chunk | None:
+        parent = self._node.parent
+        if self._padding is None and (last := self._last()):
+            self._padding = self._first_good_row(parent, last["at"])
+        if self._padding is None:  # This rank has no row of its own.
+            self._padding = self._first_good_row(parent.for_rank(Share(0, 1)), None)
+        if self._padding is None:
+            return None
+        chunk = _copies(self._padding, 0, count)
+        chunk.tags[:, SPLIT] = PADDING
+        return chunk
+
+    def _first_good_row(self, node: Node, state: State | None) -> Chunk | None:
+        scope = self._scope.child(inline=True)
+        source = scope.open(node, state)
+        while (chunk := source.read(1)) and chunk.failures:
+            pass
+        scope.lifetime.stop()
+        return chunk
+
+
+_NO_ROWS = np.empty(0, np.int64)
+
+
+def _copies(chunk: Chunk, row: int, count: int) -> Chunk:
+    copies = chunk.take(np.full(count, row))
+    if isinstance(copies.block, Rows):
+        copies.block = Rows([nests.snapshot(item) for item in copies.block.items])
+    return copies
+
+
+def _real_states(
+    inner: Trail, marks: Array, good: Array, earlier: Callable[[], State | None]
+) -> Callable[[int], State]:
+    def states(rows: int) -> State:
+        taken = good[good < rows]
+        last = {"at": inner(int(marks[taken[-1]]))} if len(taken) else earlier()
+        return {"input": state_after(inner, marks, rows), "last": last}
+
+    return states
+
+
+@frozen
+class Agree(Node):
+    """Asks the other ranks before each element. It runs on the consumer's thread, where the order of its
+    collective calls and the trainer's is the same on every rank."""
+
+    even: str
+
+    def label(self) -> str:
+        return f"even={self.even!r}: agree with the other ranks at each step"
+
+    def signature(self, rows_pinned: bool) -> str | None:
+        return None
+
+    @property
+    def inline(self) -> bool:
+        return True
+
+    def lowered(self, batch_size: int) -> Node:
+        return dataclasses.replace(self, parents=(Stage(self.parents, ()),))
+
+    def open(self, scope: Scope, state: State | None) -> Cursor:
+        world = self.own_share().world
+        if world > 1 and not ranks.can_vote(world):
+            raise PipelineError(
+                f"even={self.even!r} needs each rank's count of elements, which is unknown for a stream or after "
+                f"a filter, or else a torch process group of {world} ranks to agree through, and there is none. "
+                "Call torch.distributed.init_process_group() first, or give the reader index= and drop the filter, "
+                "or use repeat() and a fixed number of steps."
+            )
+        scope = scope.child()
+        return _Agreeing(self.even, scope, scope.open(self.parent, state), ranks.vote if world > 1 else _alone)
+
+
+def _alone(*claims: bool) -> list[bool]:
+    return list(claims)
+
+
+class _Agreeing(Cursor):
+    def __init__(self, even: str, scope: Scope, source: Cursor, vote: Callable[..., list[bool]]) -> None:
+        self._even, self._scope, self._source, self._vote = even, scope, source, vote
+
+    def _next(self, most: int) -> Chunk | None:
+        try:
+            chunk = self._source.read(1)
+        except Exception:
+            self._vote(False, False, True)  # Or the others would wait for this rank for ever.
+            raise
+        failed = bool(chunk and chunk.failures)
+        real = chunk is not None and chunk.tags.item(0, SPLIT) != PADDING
+        any_real, any_empty, any_failed = self._vote(real, chunk is None, failed)
+        if failed:
+            return chunk
+        if any_failed:
+            raise WorkerError("The input of another rank has failed. Its own error says why.")
+        if any_real and not any_empty:
+            return chunk
+        if any_real and self._even == "pad":
+            raise WorkerError('even="pad" found no element to pad with on some rank. Check its filters and its data.')
+        self._scope.lifetime.stop()
+        return None

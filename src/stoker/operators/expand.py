@@ -1,0 +1,237 @@
+"""`flat_map`, `interleave` and `unbatch`: takes rows in turn from what each element was opened into."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from stoker import _native
+from stoker.operators.holding import Holder, Later, reread
+from stoker.operators.inner import Inner
+from stoker.plan.node import Epochs, Hints, Node, Scope, frozen
+from stoker.runtime import numbers
+from stoker.runtime.chunk import ENDLESS, LAP, ORDINAL, SPLIT, SUB, Chunk, Rows, State, Trail, add_sub_index
+from stoker.runtime.cursor import Cursor, Wanted, state_after
+from stoker.runtime.lane import After, Lane
+from stoker.runtime.lifetime import Lifetime
+from stoker.runtime.ragged import Array
+
+
+@frozen
+class Expand(Holder):
+    """Its parent gives an `Inner` for each element. A row keeps that element's source id, with a sub-index."""
+
+    call: str
+    stage: str  # the name of the function, for errors
+    cycle: int = 1
+    block: int = 1
+    counter: Epochs | None = None  # for shuffles inside, where nothing before it counts epochs
+    splits_rows = True
+
+    def label(self) -> str:
+        return self.call
+
+    def written(self) -> tuple[Sequence[Node], str]:
+        return self.parent.parents, self.parent.label()
+
+    @property
+    def epochs(self) -> Epochs | None:
+        return self.counter
+
+    def hinted(self, hints: Hints) -> tuple[Node, Hints]:
+        return self, Hints(mix_seed=hints.mix_seed)
+
+    def open(self, scope: Scope, state: State | None) -> Cursor:
+        return _Expanding(self, scope, state)
+
+
+class _Open(NamedTuple):
+    tag: Array
+    mark: int
+    trail: Trail  # of the input chunk
+    lane: Lane
+    lifetime: Lifetime
+
+
+class _Expanding(Cursor):
+    """The order is tf.data's: `block` rows from each of `cycle` slots. A slot that is found empty loses its turn,
+    and gets the next element at the turn after."""
+
+    def __init__(self, node: Expand, scope: Scope, state: State | None) -> None:
+        self._node, self._scope = node, scope
+        self._saved = saved = state or {"emitted": 0, "held": "", "until": 0, "input": None}
+        self._emitted: int = saved["emitted"]
+        self._until: int = saved["until"]  # the mark after the last element that was read
+        self._rest: Later = lambda: saved.get("rest", saved["input"])
+        self._turn, self._given = saved.get("turn", (0, 0))
+        self._slots: dict[int, _Open] = {}
+        self._held_marks = numbers.decode(saved["held"])
+        wanted = Wanted(self._held_marks, self._until) if len(self._held_marks) else None
+        self._source = scope.open(node.parent, saved["input"], wanted)
+        self._block = node.block if node.cycle > 1 else ENDLESS
+        self._greedy = not scope.on_demand(node)
+        self._input_ended = False
+
+    def _next(self, most: int) -> Chunk | None:
+        self._restore()
+        while self._slots or not self._input_ended:
+            self._scope.lifetime.check()
+            if self._given >= self._block:
+                self._pass_turn()
+            current = self._slots.get(self._turn)
+            if current is None:
+                if self._turn >= self._node.cycle or self._input_ended:
+                    self._pass_turn()
+                elif (whole := self._admit(most)) is not None:
+                    return whole
+                continue
+            if chunk := self._whole_rounds(most):
+                return chunk
+            wanted = min(self._block - self._given, most)
+            if current.lane.ready(max(wanted, most // len(self._slots) * self._greedy)):
+                return self._emit([self._turn], current.lane.ready(wanted))
+            self._slots.pop(self._turn).lifetime.stop()
+            self._pass_turn()
+        return None
+
+    def _pass_turn(self) -> None:
+        # Inherited elements can fill more slots than the cycle has. Those slots are not filled again.
+        later = [slot for slot in self._slots if slot > self._turn] if self._turn + 1 >= self._node.cycle else None
+        self._turn, self._given = self._turn + 1 if later is None else min(later, default=0), 0
+
+    def _restore(self) -> None:
+        held, self._held_marks = self._held_marks, self._held_marks[:0]
+        for chunk in reread(self._source, held, lambda: 1):
+            place = int(np.searchsorted(held, chunk.mark(0)))
+            slot = self._saved["slots"][place] if "slots" in self._saved else place
+            self._open(slot, chunk, self._saved["notes"][place])
+
+    def _admit(self, most: int) -> Chunk | None:
+        """Fills the slot whose turn it is, or returns the rows of several elements that need no slot."""
+        flat = self._node.cycle == 1 and not self._slots
+        chunk = self._source.read(most if flat and self._greedy else 1)
+        if chunk is None:
+            self._input_ended = True
+            return None
+        inners = chunk.block.rows()
+        whole = next((n for n, inner in enumerate(inners) if inner is None or not inner.is_whole), len(inners)) * flat
+        chunk = self._source.keep(chunk, max(whole, 1))
+        trail, until = chunk.trail, chunk.mark(-1) + 1
+        self._until, self._rest = until, lambda: trail(until)
+        if whole:
+            return self._flatten(chunk, inners[:whole])
+        self._open(self._turn, chunk, None)
+        return None
+
+    def _open(self, slot: int, chunk: Chunk, state: State | None) -> None:
+        tag, failure = chunk.tags[0].copy(), chunk.failures.get(0)
+        inner = (
+            Inner(Rows([]), 0, None, dataclasses.replace(failure, counts=False)) if failure else chunk.block.rows()[0]
+        )
+        lap = int(tag[LAP])
+        for field in (SPLIT, ORDINAL, SUB) if inner.node else ():  # Each dataset gets a shuffle of its own.
+            lap = _native.mix(lap, int(tag[field]))
+        scope = self._scope.child(lap=lap, careful=False)
+        lane = Lane(inner.open(scope, state, self._node.stage), state)
+        self._slots[slot] = _Open(tag, chunk.mark(0), chunk.trail, lane, scope.lifetime)
+
+    def _flatten(self, chunk: Chunk, inners: list[Inner]) -> Chunk:
+        counts = np.array([inner.count for inner in inners])
+        ends = np.cumsum(counts)
+        tags = np.repeat(chunk.tags, counts, axis=0)
+        add_sub_index(tags, np.arange(len(tags)) - np.repeat(ends - counts, counts))
+        first, *others = [inner.block for inner in inners if inner.count] or [Rows([])]
+        trail = _flat_trail(self._node, self._emitted, ends, chunk.marks(), chunk.trail)
+        return self._numbered(Chunk(first.join(others) if others else first, tags, None, trail))
+
+    def _whole_rounds(self, most: int) -> Chunk | None:
+        """Many turns at once, while every slot can take them."""
+        full = self._input_ended or all(slot in self._slots for slot in range(self._node.cycle))
+        if self._given or not full or most < len(self._slots) * self._block:
+            return None
+        order = sorted(self._slots, key=lambda slot: (slot < self._turn, slot))
+        each = most // len(order)
+        count = min(self._slots[slot].lane.ready(each) for slot in order)
+        return self._emit(order, count - count % self._block) if count >= self._block else None
+
+    def _emit(self, order: list[int], count: int) -> Chunk:
+        afters = {slot: opened.lane.unmoved() for slot, opened in self._slots.items()}
+        chunks = []
+        for slot in order:
+            chunk, afters[slot] = self._slots[slot].lane.take(count)
+            chunks.append(self._adopt(chunk, self._slots[slot].tag))
+        chunk, block = Chunk.join(chunks), min(self._block, count)
+        if len(order) > 1:
+            chunk = chunk.take(np.arange(len(chunk)).reshape(len(order), -1, block).transpose(1, 0, 2).ravel())
+        lanes = sorted((opened.mark, slot, opened.trail, afters[slot]) for slot, opened in self._slots.items())
+        run = _Run(self._node, self._emitted, order, block, self._given, lanes, self._until, self._rest)
+        chunk.trail = run.state
+        self._turn, self._given = order[-1], self._given + block
+        return self._numbered(chunk)
+
+    def _adopt(self, chunk: Chunk, tag: Array) -> Chunk:
+        tags = np.tile(tag, (len(chunk), 1))
+        tags[:, LAP] = chunk.tags[:, LAP]
+        add_sub_index(
+            tags, chunk.tags[:, ORDINAL] + chunk.tags[:, SPLIT] * (1 << 40) + chunk.tags[:, SUB] * (1 << 20 | 1)
+        )
+        for row, failure in chunk.failures.items():
+            if failure.stage and not failure.element:
+                element = self._node.describe(int(tag[SPLIT]), int(tag[ORDINAL]))
+                chunk.failures[row] = dataclasses.replace(failure, element=element)
+        return Chunk(chunk.block, tags, chunk.failures)
+
+    def _numbered(self, chunk: Chunk) -> Chunk:
+        _native.set_marks(chunk.tags, 0, self._emitted, 1)
+        self._emitted += len(chunk)
+        return chunk
+
+
+class _Run(NamedTuple):
+    """Rows that were taken `block` at a time from the slots in `order`."""
+
+    node: Expand
+    first: int
+    order: list[int]
+    block: int
+    given: int
+    lanes: list[tuple[int, int, Trail, After]]  # mark, slot, the input's trail, the slot's state
+    until: int
+    rest: Later
+
+    def state(self, mark: int) -> State:
+        rows, block = mark - self.first, self.block
+        rounds, extra = divmod(rows, block * len(self.order))
+        taken = {slot: rounds * block + min(max(extra - n * block, 0), block) for n, slot in enumerate(self.order)}
+        turn, given = divmod((rows - 1) % (block * len(self.order)), block) if rows else (0, -1)
+        oldest, _, trail, _ = self.lanes[0]
+        return self.node.holding(
+            [lane[0] for lane in self.lanes],
+            lambda: trail(oldest),
+            self.rest,
+            emitted=mark,
+            until=self.until,
+            turn=[self.order[turn], self.given + given + 1],
+            slots=[lane[1] for lane in self.lanes],
+            notes=[after(taken.get(slot, 0)) for _, slot, _, after in self.lanes],
+        )
+
+
+def _flat_trail(node: Expand, first: int, ends: Array, marks: Array, inner: Trail) -> Trail:
+    def state(mark: int) -> State:
+        done = int(np.searchsorted(ends, mark - first, "right"))
+        used = mark - first - (int(ends[done - 1]) if done else 0)
+        held = marks[done : done + bool(used)]
+        return node.holding(
+            held,
+            lambda: inner(int(held[0])),
+            lambda: state_after(inner, marks, done + len(held)),
+            emitted=mark,
+            until=int(held[0]) + 1 if used else 0,
+            notes=[{"position": used}] * len(held),
+        )
+
+    return state

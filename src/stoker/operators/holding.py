@@ -1,0 +1,174 @@
+"""What operators that hold rows back have in common: their state, and handing those rows to other ranks.
+
+Such a state has `held` (the marks of the rows), `input` (the input's state at the oldest of them) and,
+where a row is partly used, `notes`. Across ranks it also has `rest`, the input's state after all that was read.
+At another world size the held rows of all ranks are dealt out, and each new rank reads its own again first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from stoker import _native
+from stoker.plan.node import Node, Scope, frozen
+from stoker.runtime import numbers
+from stoker.runtime.chunk import DONE, MARK, Chunk, State, Trail
+from stoker.runtime.cursor import Cursor, Wanted
+from stoker.runtime.ragged import Array
+from stoker.runtime.shares import Dealt, Share, added
+
+Later = Callable[[], State | None]
+
+
+class _Piece(NamedTuple):
+    """Rows that an earlier rank had read and not delivered."""
+
+    share: Share
+    state: State | None
+    marks: Array
+    notes: list[Any]
+
+
+@frozen
+class Holder(Node):
+    splits_rows: ClassVar[bool] = False  # its state has notes
+    keeps_count: ClassVar[bool] = False  # it gives one row for each that it reads
+
+    @property
+    def pins_rows(self) -> bool:
+        return True
+
+    @property
+    def passes_split(self) -> bool:
+        return True
+
+    def lowered(self, batch_size: int) -> Node:
+        return self.over(Inherit(self.parents)) if self.share else self
+
+    def holding(self, held: Sequence[int] | Array, oldest: Later, rest: Later, **fields: Any) -> State:
+        state = {"held": numbers.encode(held), "input": oldest() if len(held) else rest(), **fields}
+        return state | {"rest": rest()} if self.share and len(held) else state
+
+    def reshare(self, states: Sequence[State | None], share: Share, lap: int) -> Dealt:
+        pieces: list[_Piece] = []
+        rests: list[State | None] = []
+        for rank, state in enumerate(states):
+            rest = state if state is None or state == DONE else state.get("rest", state["input"])
+            if state and state != DONE and state["input"]:
+                pieces += _pieces(state, rest or {}, Share(rank, len(states)))
+            rests.append(rest if rest is None or rest == DONE else rest["input"])
+        tail = self.parent.parent.deal(rests, share, lap)
+        counts = share.counts(sum(len(piece.marks) for piece in pieces))
+        start, count = int(counts[: share.rank].sum()), int(counts[share.rank])
+        mine = list(_cut(pieces, start, start + count))
+        saved = [[*piece.share, piece.state, numbers.encode(piece.marks)] for piece in mine]
+        inherited = {"base": count, "next": 0, "pieces": saved, "input": tail.state}
+        state = {"emitted": 0, "held": "", "until": 0, "input": inherited}
+        if self.splits_rows:
+            notes = [note for piece in mine for note in piece.notes]
+            rest = {"base": count, "input": tail.state}
+            state |= {"held": numbers.encode(np.arange(count)), "until": count, "notes": notes, "rest": rest}
+        return Dealt(state, added([counts, tail.counts]) if self.keeps_count else None)
+
+
+def _pieces(state: State, rest: State, share: Share) -> Iterator[_Piece]:
+    """Rows that the rank had itself inherited are named as their first owner had them, so states do not nest."""
+    held, oldest = numbers.decode(state["held"]), state["input"]
+    notes = dict(zip(held.tolist(), state.get("notes", ()), strict=False))
+    base = oldest.get("base", 0)
+    backlog, start = np.union1d(held[held < base], np.arange(rest.get("next", base), base)), 0
+    for rank, world, saved, text in oldest.get("pieces", ()):
+        marks = numbers.decode(text)
+        left = backlog[(backlog >= start) & (backlog < start + len(marks))]
+        yield _Piece(Share(rank, world), saved, marks[left - start], [notes.get(mark) for mark in left.tolist()])
+        start += len(marks)
+    own = held[held >= base]
+    yield _Piece(share, oldest.get("input"), own - base, [notes.get(mark) for mark in own.tolist()])
+
+
+def _cut(pieces: list[_Piece], start: int, stop: int) -> Iterator[_Piece]:
+    for piece in pieces:
+        within = slice(max(start, 0), max(stop, 0))
+        if len(piece.marks[within]):
+            yield piece._replace(marks=piece.marks[within], notes=piece.notes[within])
+        start, stop = start - len(piece.marks), stop - len(piece.marks)
+
+
+def reread(source: Cursor, held: Array, most: Callable[[], int]) -> Iterator[Chunk]:
+    """The held rows, from a cursor that was opened to want them. Some may be missing, if a filter was mended."""
+    done = 0
+    while done < len(held) and (chunk := source.read(min(len(held) - done, most()))):
+        chunk = source.keep(chunk, int(np.searchsorted(chunk.marks(), held[-1], "right")))
+        if not chunk:
+            return
+        done = int(np.searchsorted(held, chunk.mark(-1))) + 1
+        yield chunk
+
+
+@frozen
+class Inherit(Node):
+    """Gives the rows that earlier ranks held, with marks from 0 to `base`, and then those of its parent."""
+
+    shown = False
+
+    def label(self) -> str:
+        return self.parent.label()
+
+    def signature(self, rows_pinned: bool) -> str | None:
+        return None
+
+    def length(self) -> int | None:
+        return self.parent.length()
+
+    def open(self, scope: Scope, state: State | None) -> Cursor:
+        return self.reopen(scope, state, Wanted(np.empty(0, np.int64), 0))
+
+    def reopen(self, scope: Scope, state: State | None, wanted: Wanted) -> Cursor:
+        return scope.metered(self, _Inheriting(self.parent, scope, state or {"base": 0, "input": None}, wanted))
+
+
+class _Inheriting(Cursor):
+    def __init__(self, parent: Node, scope: Scope, state: State, wanted: Wanted) -> None:
+        self._parent, self._scope, self._state = parent, scope, state
+        self._base = base = state["base"]
+        marks, until = wanted
+        first: int = state.get("next", base)
+        unread = np.arange(base if until is None else max(until, first), base)
+        self._most = 1
+        self._backlog = self._inherited(np.concatenate([marks[marks < base], unread]))
+        own = marks[marks >= base] - base
+        if until is None:
+            self._tail = scope.open(parent, state["input"] if len(own) else DONE, Wanted(own, None))
+        else:
+            self._tail = scope.open(parent, state["input"], Wanted(own, until - base) if until > base else None)
+
+    def _inherited(self, places: Array) -> Iterator[Chunk]:
+        saved, start = self._state, 0
+        for rank, world, state, text in saved.get("pieces", ()):
+            marks = numbers.decode(text)
+            wanted = marks[places[(places >= start) & (places < start + len(marks))] - start]
+            if len(wanted):
+                scope = self._scope.child()
+                source = scope.open(self._parent.for_rank(Share(rank, world)), state, Wanted(wanted, None))
+                for chunk in reread(source, wanted, lambda: self._most):
+                    chunk.tags[:, MARK] = start + np.searchsorted(marks, chunk.marks())
+                    chunk.trail = lambda mark: saved | {"next": mark}
+                    yield chunk
+                scope.lifetime.stop()
+            start += len(marks)
+
+    def _next(self, most: int) -> Chunk | None:
+        self._most = most
+        if chunk := next(self._backlog, None):
+            return chunk
+        if chunk := self._tail.read(most):
+            _native.set_marks(chunk.tags, 1, self._base, 0)
+            chunk.trail = _tail_trail(self._base, chunk.trail)
+        return chunk
+
+
+def _tail_trail(base: int, inner: Trail) -> Trail:
+    return lambda mark: {"base": base, "input": inner(mark - base)}

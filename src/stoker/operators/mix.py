@@ -1,0 +1,125 @@
+"""`mix`: draws from several datasets in fixed proportions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from stoker import _native
+from stoker.operators.combine import Merge
+from stoker.operators.schedule import Schedule
+from stoker.plan.node import Scope, frozen
+from stoker.runtime.chunk import ENDLESS, ORDINAL, Chunk, State, Trail
+from stoker.runtime.cursor import Cursor
+from stoker.runtime.lane import After
+from stoker.runtime.ragged import Array
+from stoker.runtime.run import Context
+from stoker.runtime.shares import Dealt, Share, added, furthest
+
+_MOST_SLOTS = 1 << 14
+
+
+@frozen
+class Mix(Merge):
+    """Every parent has a weight above 0."""
+
+    schedule: Schedule
+    seed: int
+    stop: str
+
+    def label(self) -> str:
+        weights = ", ".join(f"{count / self.schedule.block:.6g}" for count in self.schedule.counts)
+        return f"mix(weights=[{weights}], seed={self.seed}, stop={self.stop!r})"
+
+    def length(self) -> int | None:
+        lengths = self.parent_lengths()
+        if lengths is None:
+            return None
+        return self.schedule.first_gap(lengths) if self.stop == "first" else min(sum(lengths), ENDLESS)
+
+    @property
+    def endless(self) -> bool:
+        return (all if self.stop == "first" else any)(parent.endless for parent in self.parents)
+
+    def gather(self, tags: Array, context: Context) -> Chunk:
+        lengths = self.parent_lengths() if self.stop == "all" else None
+        sources, tags[:, ORDINAL] = self.schedule.locate(tags[:, ORDINAL], lengths)
+        return self.gather_from(sources, tags, context)
+
+    def open(self, scope: Scope, state: State | None) -> Cursor:
+        return _Mixing(self, scope.child(), state)
+
+    def reshare(self, states: Sequence[State | None], share: Share, lap: int) -> Dealt:
+        dealt = self.deal_lanes(states, share, lap)
+        block = self.schedule.block
+        slot = furthest(states, "slot") // block * block
+        counts = added([lane.counts for lane in dealt]) if self.stop == "all" else None
+        return Dealt({"emitted": 0, "slot": slot, "inputs": [lane.state for lane in dealt]}, counts)
+
+
+class _Mixing(Cursor):
+    def __init__(self, node: Mix, scope: Scope, state: State | None) -> None:
+        self._node, self._lifetime, self._lanes = node, scope.lifetime, node.open_lanes(scope, state)
+        self._emitted: int = state["emitted"] if state else 0
+        self._slot: int = state["slot"] if state else 0
+        self._live = np.ones(len(self._lanes), bool)
+
+    def _next(self, most: int) -> Chunk | None:
+        sources, slots = self._plan(min(most, _MOST_SLOTS))
+        if not len(sources):
+            self._lifetime.stop()
+            return None
+        chunks, afters = [], []
+        for number, count in enumerate(np.bincount(sources, minlength=len(self._lanes)).tolist()):
+            lane = self._lanes[number]
+            if count:
+                chunk, after = lane.take(count)
+                chunks.append(self._node.stamped(chunk, number))
+            afters.append(after if count else lane.unmoved())
+        chunk = Chunk.join(chunks)
+        if len(chunks) > 1:
+            chunk = chunk.take(np.argsort(np.argsort(sources, kind="stable")))
+        _native.set_marks(chunk.tags, 0, self._emitted, 1)
+        chunk.trail = _trail(self._emitted, sources, slots, afters)
+        self._emitted, self._slot = self._emitted + len(chunk), int(slots[-1]) + 1
+        return chunk
+
+    def _plan(self, most: int) -> tuple[Array, Array]:
+        """The datasets and slots of the next rows, as far as the lanes have them ready."""
+        while self._live.any():
+            self._lifetime.check()
+            if self._live.sum() == 1:  # There is no choice left, and its slots may lie far apart.
+                sources, slots = np.full(most, self._live.argmax()), np.full(most, self._slot)
+            else:
+                span = most if self._live.all() else max(most, 1024)
+                sources = self._node.schedule.sources(self._slot, span)
+                slots = np.flatnonzero(self._live[sources])[:most]
+                sources, slots = sources[slots], slots + self._slot
+                if not len(slots):
+                    self._slot += span
+                    continue
+            # In the order of their turns, so that a lane is not waited for while an earlier one has ended.
+            numbers, turns = np.unique(sources, return_index=True)
+            for number in numbers[np.argsort(turns)].tolist():
+                own = np.flatnonzero(sources == number)
+                if len(own) and (ready := self._lanes[number].ready(len(own))) < len(own):
+                    if not own[ready]:
+                        self._live[slice(None) if self._node.stop == "first" else number] = False
+                    sources = sources[: own[ready]]
+            if len(sources):
+                return sources, slots[: len(sources)]
+        return np.empty(0, np.int64), np.empty(0, np.int64)
+
+
+def _trail(first: int, sources: Array, slots: Array, lanes: list[After]) -> Trail:
+    def state(mark: int) -> State:
+        rows = mark - first
+        taken = np.bincount(sources[:rows], minlength=len(lanes)).tolist()
+        return {
+            "emitted": mark,
+            "slot": int(slots[rows - 1]) + 1 if rows else int(slots[0]),
+            "inputs": [after(count) for after, count in zip(lanes, taken, strict=True)],
+        }
+
+    return state

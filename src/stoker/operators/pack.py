@@ -1,0 +1,231 @@
+"""`pack`: fills rows of one length with the tokens of consecutive documents."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stoker import _native
+from stoker.errors import DataError
+from stoker.operators.calling import call_each
+from stoker.operators.collate import as_array
+from stoker.operators.holding import Holder
+from stoker.plan.node import Hints, Node, Scope, frozen
+from stoker.plan.step import Step
+from stoker.runtime import nests, numbers, ragged
+from stoker.runtime.chunk import Block, Chunk, Columns, Rows, State, Trail, add_sub_index
+from stoker.runtime.cursor import Cursor, state_after
+from stoker.runtime.ragged import Array
+from stoker.runtime.run import Context
+
+_LAYOUT = nests.Layout.of_dict(["tokens", "segment_ids", "positions"])
+
+
+@frozen
+class Documents(Step):
+    """Checks each document, so that a bad one fails alone."""
+
+    call: str
+    longest: int | None
+
+    def label(self) -> str:
+        return self.call
+
+    def apply(self, chunk: Chunk, context: Context) -> Chunk:
+        return call_each(self._document, chunk, self.call, None, context)
+
+    def _document(self, element: Any) -> Array:
+        tokens: Any = element if type(element) is np.ndarray else as_array(element)
+        if tokens is None or tokens.ndim != 1 or tokens.dtype.kind not in "biuf":
+            found = type(element).__name__ if tokens is None else f"{tokens.dtype} of shape {tokens.shape}"
+            raise DataError(f"pack needs 1-D arrays of tokens, but was given {found}. Pick the tokens in a map first.")
+        if self.longest is not None and len(tokens) > self.longest:
+            raise DataError(
+                f"A document has {len(tokens)} tokens, and with split=False it must fit in {self.longest}. "
+                "Raise the length, pass split=True, or filter or cut long documents first."
+            )
+        return tokens  # type: ignore[no-any-return]
+
+
+@frozen
+class Pack(Holder):
+    call: str
+    size: int
+    split: bool
+    pad_value: int | float
+    splits_rows = True
+    merges_rows = True
+
+    def label(self) -> str:
+        return self.call
+
+    def written(self) -> tuple[Sequence[Node], str]:
+        return self.parent.parents, self.call
+
+    def describe(self, split: int, ordinal: int) -> str:
+        return f"the row that starts in {self.parent.describe(split, ordinal)}"
+
+    def hinted(self, hints: Hints) -> tuple[Node, Hints]:
+        return self.over(hints.drop_errors(self.parent)) if hints.drop_errors else self, Hints()
+
+    def open(self, scope: Scope, state: State | None) -> Cursor:
+        return _Packing(self, scope, state or {"emitted": 0, "held": "", "input": None})
+
+
+class _Packing(Cursor):
+    """Documents stay with the input until they are used up. `_used` says how far into some of them it is."""
+
+    def __init__(self, node: Pack, scope: Scope, state: State) -> None:
+        self._node, self._scope = node, scope
+        self._emitted: int = state["emitted"]
+        held = zip(numbers.decode(state["held"]).tolist(), state.get("notes", ()), strict=True)
+        self._used: dict[int, int] = {mark: used for mark, used in held if used}
+        self._source = scope.open(node.parent, state["input"])
+        self._greedy = not scope.on_demand(node)
+        self._mean_length = float(node.size)
+
+    def _next(self, most: int) -> Chunk | None:
+        size = self._node.size
+        most = max(min(most, self._scope.resources.ledger.chunk_bytes // (32 * size)), 1)
+        parts: list[Chunk] = []
+        documents: list[Array] = []
+        total, ended, failed = 0, False, False
+        while total < size and not failed:
+            self._scope.lifetime.check()
+            part = self._source.read(int(most * size / self._mean_length) + 1 if self._greedy else 1)
+            if ended := part is None:
+                break
+            assert part is not None
+            if failed := bool(part.failures):
+                part = self._source.keep(part, min(part.failures) + 1)
+            parts.append(part)
+            unused = self._unused(part)
+            documents += unused
+            total += sum(map(len, unused))
+        if not total and not failed:
+            return None
+        chunk = Chunk.join(parts)
+        ends = np.cumsum([len(document) for document in documents])
+        self._mean_length = max(total / len(documents), 1)
+        cuts = self._cuts(ends, most, ended)
+        run = _Run(self._node, self._emitted, cuts, ends, chunk.marks(), self._used, chunk.trail, len(cuts) == 1)
+        if len(cuts) > 1:
+            out = self._rows(chunk, documents, run)
+        else:  # The failed document spoils the row that it was to join.
+            failure = dataclasses.replace(chunk.failures[len(chunk) - 1], counts=False)
+            out = Chunk(Rows([None]), chunk.tags[-1:].copy(), {0: failure})
+        done, self._used = run.after(len(out))
+        self._source.keep(chunk, done)
+        _native.set_marks(out.tags, 0, self._emitted, 1)
+        out.trail = run.state
+        self._emitted += len(out)
+        return out
+
+    def _unused(self, chunk: Chunk) -> list[Array]:
+        documents = list(chunk.block.rows())
+        for row in chunk.failures:
+            documents[row] = np.empty(0)
+        marks = chunk.marks()
+        for mark, used in self._used.items():
+            if (row := int(np.searchsorted(marks, mark))) < len(marks) and marks[row] == mark:
+                documents[row] = documents[row][used:]
+        return documents
+
+    def _cuts(self, ends: Array, most: int, ended: bool) -> Array:
+        """Where each row starts among the tokens, and where the last ends."""
+        size, total = self._node.size, int(ends[-1])
+        if ended:
+            return np.array([0, total])
+        if self._node.split:
+            return np.arange(min(total // size, most) + 1) * size
+        cuts = [0]
+        while len(cuts) <= most and cuts[-1] + size <= total:
+            cuts.append(int(ends[np.searchsorted(ends, cuts[-1] + size, "right") - 1]))
+        return np.array(cuts)
+
+    def _rows(self, chunk: Chunk, documents: list[Array], run: _Run) -> Chunk:
+        cuts, ends, size = run.cuts, run.ends, self._node.size
+        firsts, lasts = np.searchsorted(ends, cuts[:-1], "right"), np.searchsorted(ends, cuts[1:], "left")
+        present = [document for document in documents[: lasts[-1] + 1] if len(document)]
+        present[-1] = present[-1][: len(present[-1]) - (ends[lasts[-1]] - cuts[-1])]
+        # A segment is the part of one document that lies in one row.
+        starts = np.union1d(cuts, ends[: lasts[-1]])
+        lengths, rows = np.diff(starts), np.searchsorted(cuts, starts[:-1], "right") - 1
+        segments = np.arange(1, len(lengths) + 1) - np.searchsorted(starts, cuts[:-1])[rows]
+        columns = [
+            np.concatenate(present),
+            np.repeat(segments.astype(np.int32), lengths),
+            np.arange(cuts[-1], dtype=np.int32) - np.repeat(starts[:-1].astype(np.int32), lengths),
+        ]
+        shape = (len(firsts), size)
+        if cuts[-1] < shape[0] * size:
+            real = np.arange(size) < np.diff(cuts)[:, None]
+            for number, column in enumerate(columns):
+                columns[number] = ragged.filled(shape, 0 if number else self._node.pad_value, column)
+                columns[number][real] = column
+        block: Block = Columns(_LAYOUT, [column.reshape(shape) for column in columns])
+        if len({document.dtype for document in present}) > 1:
+            block = Rows(
+                [
+                    self._retyped(row, documents[a : b + 1])
+                    for row, a, b in zip(block.rows(), firsts, lasts, strict=True)
+                ]
+            )
+        tags = chunk.tags[firsts]
+        add_sub_index(
+            tags, np.array([run.used_of(int(first), int(cut)) for first, cut in zip(firsts, cuts, strict=False)])
+        )
+        return Chunk(block, tags)
+
+    def _retyped(self, row: dict[str, Array], documents: list[Array]) -> dict[str, Array]:
+        """A row's type follows from its own documents, and not from those that happened to share its chunk."""
+        own = np.empty(0, np.result_type(*{document.dtype for document in documents if len(document)}))
+        real = row["segment_ids"] > 0
+        tokens = ragged.filled(real.shape, 0 if real.all() else self._node.pad_value, own)
+        tokens[real] = row["tokens"][real]
+        return row | {"tokens": tokens}
+
+
+class _Run(NamedTuple):
+    """Some documents, and the rows that were cut from them."""
+
+    node: Pack
+    first: int
+    cuts: Array
+    ends: Array
+    marks: Array
+    used: dict[int, int]  # before the first row
+    trail: Trail
+    failed: bool
+
+    def used_of(self, document: int, cut: int) -> int:
+        start = int(self.ends[document - 1]) if document else 0
+        return cut - start + self.used.get(int(self.marks[document]), 0)
+
+    def after(self, rows: int) -> tuple[int, dict[int, int]]:
+        """The documents that are used up after some rows, and how far into the others they go."""
+        if not rows:
+            return 0, self.used
+        done = len(self.ends) if self.failed else int(np.searchsorted(self.ends, self.cuts[rows], "left"))
+        if not self.failed and self.ends[done] == self.cuts[rows]:
+            done += 1
+            partial = {}
+        else:
+            partial = {} if self.failed else {int(self.marks[done]): self.used_of(done, int(self.cuts[rows]))}
+        gone = int(self.marks[done - 1]) if done else -1
+        return done, {mark: used for mark, used in self.used.items() if mark > gone} | partial
+
+    def state(self, mark: int) -> State:
+        done, used = self.after(mark - self.first)
+        held = sorted(used)
+        begun = done < len(self.marks) and int(self.marks[done]) in used
+        return self.node.holding(
+            held,
+            lambda: state_after(self.trail, self.marks, done),
+            lambda: state_after(self.trail, self.marks, done + begun),
+            emitted=mark,
+            notes=[used[own] for own in held],
+        )

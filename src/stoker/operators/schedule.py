@@ -1,0 +1,108 @@
+"""Which dataset each slot of a mix comes from. It is arithmetic, so any slot can be found without the others."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from stoker import _native
+from stoker.runtime.chunk import ENDLESS, LAP, ORDINAL, new_tags
+from stoker.runtime.ragged import Array
+
+_LONGEST_EXACT_BLOCK = 1024
+_FINE_BLOCK = 1 << 30
+_FINE_WINDOW = 256
+
+
+class Schedule:
+    """Each block of slots has exactly `counts[i]` for dataset `i`. Slots are shuffled within windows.
+
+    Simple ratios have a short block, which is also the window. Others are rounded to parts in 2**30, and
+    are spread evenly over the windows of that long block.
+    """
+
+    def __init__(self, weights: Sequence[float], key: int) -> None:
+        shares = [weight / sum(weights) for weight in weights]
+        simple = [Fraction(share).limit_denominator(_LONGEST_EXACT_BLOCK) for share in shares]
+        block = math.lcm(*(fraction.denominator for fraction in simple))
+        if block <= _LONGEST_EXACT_BLOCK and np.allclose([float(f) for f in simple], shares, rtol=1e-6, atol=0):
+            self.counts = [int(fraction * block) for fraction in simple]
+            self.block = self.window = sum(self.counts)
+        else:
+            self.counts = [math.ceil(share * _FINE_BLOCK) for share in shares]
+            self.counts[int(np.argmax(shares))] += _FINE_BLOCK - sum(self.counts)
+            self.block, self.window = _FINE_BLOCK, _FINE_WINDOW
+        self._key = key
+        self._ends: dict[tuple[int, ...], int] = {}
+
+    def before(self, windows: Array) -> Array:
+        """For each dataset and each of these windows, the slots that it has had before the window."""
+        blocks, slots = np.divmod(windows * self.window, self.block)
+        total, had = self.block, []
+        for count in self.counts:
+            own = (slots * count + total // 2) // max(total, 1)
+            had.append(blocks * count + own)
+            slots, total = slots - own, total - count
+        return np.array(had)
+
+    def fill(self, windows: Array) -> tuple[Array, Array]:
+        """For each window and slot: the dataset, and which of its elements."""
+        had = self.before(windows)
+        tags = new_tags(len(windows) * self.window, 0, 0, 0)
+        tags[:, LAP] = np.repeat(windows, self.window)
+        tags[:, ORDINAL] %= self.window
+        _native.permute(tags, self.window, self._key, True)
+        draws = tags[:, ORDINAL].reshape(-1, self.window)
+        sources, ordinals = np.zeros_like(draws), np.zeros_like(draws)
+        for bound in np.cumsum(self.before(windows + 1) - had, axis=0)[:-1]:
+            sources += draws >= bound[:, None]
+        for source, earlier in enumerate(had):
+            own = sources == source
+            ordinals += own * (earlier[:, None] + np.cumsum(own, axis=1) - 1)
+        return sources, ordinals
+
+    def sources(self, first: int, count: int) -> Array:
+        """The datasets of `count` slots in a row."""
+        window, offset = divmod(first, self.window)
+        filled = self.fill(np.arange(window, (first + count - 1) // self.window + 1))[0]
+        return filled.ravel()[offset : offset + count]
+
+    def first_gap(self, lengths: Sequence[int]) -> int:
+        """The first slot whose dataset has run out."""
+        key, limits = tuple(lengths), np.array(lengths)
+        if key not in self._ends:
+            blocks = [n // count + 1 for n, count in zip(lengths, self.counts, strict=True) if count and n < ENDLESS]
+            if not blocks:
+                return ENDLESS
+            windows = range(min(min(blocks) * self.block, ENDLESS) // self.window)
+            last = bisect.bisect_left(windows, True, key=lambda w: any(self.before(np.array(w + 1)) > limits))
+            sources, ordinals = self.fill(np.array([last]))
+            self._ends[key] = last * self.window + int(np.argmax(ordinals[0] >= limits[sources[0]]))
+        return self._ends[key]
+
+    def locate(self, positions: Array, lengths: Sequence[int] | None) -> tuple[Array, Array]:
+        """The dataset and element at each position. Given `lengths`, slots of ended datasets are passed over."""
+        if lengths is None:
+            windows, slots = np.divmod(positions, self.window)
+            distinct, which = np.unique(windows, return_inverse=True)
+            sources, ordinals = self.fill(distinct)
+            return sources[which, slots], ordinals[which, slots]
+        limits = np.array(lengths)
+
+        def used(windows: Array) -> Array:
+            return np.asarray(np.minimum(self.before(windows), limits[:, None]).sum(axis=0))
+
+        most = (int(positions.max()) // min(filter(None, self.counts)) + 1) * self.block // self.window
+        windows = np.zeros_like(positions)
+        for bit in reversed(range(most.bit_length())):
+            windows += (used(windows + (1 << bit)) <= positions) << bit
+        distinct, which = np.unique(windows, return_inverse=True)
+        sources, ordinals = self.fill(distinct)
+        live = ordinals < limits[sources]
+        firsts = np.cumsum(live.sum(axis=1)) - live.sum(axis=1)
+        places = firsts[which] + positions - used(distinct)[which]
+        return sources[live][places], ordinals[live][places]

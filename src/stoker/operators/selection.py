@@ -1,0 +1,244 @@
+"""Operators that choose some of the rows by chance: `sample` and `split`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from stoker import _native
+from stoker.errors import PipelineError
+from stoker.operators.buffered_shuffle import BufferedShuffle
+from stoker.operators.distribute import Distribute
+from stoker.operators.element import Filter, UserFunction
+from stoker.operators.ignore import IgnoreErrors
+from stoker.operators.order import FullShuffle, Reorder, Repeat
+from stoker.plan.node import Epochs, Node, Scope, frozen
+from stoker.plan.stage import Apply
+from stoker.plan.step import Overrides, Step, Work
+from stoker.runtime import nests
+from stoker.runtime.chunk import LAP, ORDINAL, Chunk
+from stoker.runtime.ragged import Array
+from stoker.runtime.run import Context
+
+
+def _uniform(words: Array) -> Array:
+    """Numbers in [0, 1) from random 64-bit words."""
+    return np.asarray((words >> np.uint64(11)) * 2.0**-53)
+
+
+def _by_id(tags: Array, key: int) -> Array:
+    words = np.empty((len(tags), 4), np.uint64)
+    _native.row_seeds(tags, key, words)
+    return _uniform(words[:, 0])
+
+
+class Urn:
+    """Weights, with what drawing from them needs."""
+
+    def __init__(self, weights: Array, count: int, replacement: bool) -> None:
+        self.size, self.count, self.replacement = len(weights), count, replacement
+        self.checksum = zlib.crc32(weights.data)
+        self._weights = np.cumsum(weights) if replacement else weights
+        self._orders: dict[int, Array] = {}
+
+    def pick(self, uniform: Array) -> Array:
+        return np.asarray(np.searchsorted(self._weights, uniform * self._weights[-1], "right"))
+
+    def order(self, key: int) -> Array:
+        """Draws without replacement: each row rings after a random time that is shorter for a larger weight."""
+        if (order := self._orders.get(key)) is None:
+            rows = np.flatnonzero(self._weights)
+            waits = -np.log1p(-_uniform(np.random.PCG64(key % 2**64).random_raw(len(rows))))
+            with np.errstate(divide="ignore"):
+                times = np.log(waits) - np.log(self._weights[rows])
+            first = np.argpartition(times, self.count - 1)[: self.count]
+            order = rows[first[np.argsort(times[first])]]
+            self._orders = dict([*list(self._orders.items())[-1:], (key, order)])
+        return order
+
+
+@frozen
+class Sample(Reorder):
+    urn: Urn
+    seed: int
+    key: int
+    counter: Epochs = dataclasses.field(default_factory=Epochs)
+
+    def label(self) -> str:
+        urn = self.urn
+        return f"sample({urn.size} weights, {urn.count}, replacement={urn.replacement}, seed={self.seed})"
+
+    def signature(self, rows_pinned: bool) -> str | None:
+        return f"{self.label()}, weights {self.urn.checksum:08x}"
+
+    def length(self) -> int | None:
+        return self.urn.count
+
+    @property
+    def epochs(self) -> Epochs | None:
+        return self.counter
+
+    @property
+    def gathers(self) -> bool:
+        return True
+
+    def prepare(self, scope: Scope) -> None:
+        self.check()
+
+    def check(self) -> None:
+        if (length := self.parent.length()) != self.urn.size:
+            raise PipelineError(f"sample needs one weight for each of {length} elements, but has {self.urn.size}.")
+
+    def gather(self, tags: Array, context: Context) -> Chunk:
+        places = tags[:, ORDINAL].copy()
+        if self.urn.replacement:
+            tags[:, ORDINAL] = self.urn.pick(_by_id(tags, self.key))
+            _native.mix_laps(tags, self.key, places + 1)  # A row that is drawn twice is augmented twice.
+        else:
+            for lap in np.unique(tags[:, LAP]).tolist():
+                own = tags[:, LAP] == lap
+                tags[own, ORDINAL] = self.urn.order(_native.mix(self.key, lap))[places[own]]
+        return self.parent.gather(tags, context)
+
+
+@dataclasses.dataclass(frozen=True)
+class Fraction:
+    """The part of [0, 1) that one dataset of a split gets."""
+
+    low: float
+    high: float
+    seed: int
+    key: int
+
+    def __str__(self) -> str:
+        return f"split({self.low:.6g} to {self.high:.6g}, seed={self.seed})"
+
+    def holds(self, uniform: Any) -> Any:
+        return (self.low <= uniform) & (uniform < self.high)
+
+
+@frozen
+class Part(Reorder):
+    """A stretch of a fixed permutation, so its size is exact and it keeps random access."""
+
+    fraction: Fraction
+
+    def label(self) -> str:
+        return str(self.fraction)
+
+    def _bounds(self) -> tuple[int, int, int]:
+        total = self.parent.length() or 0
+        stop = total if self.fraction.high == 1 else round(self.fraction.high * total)
+        return round(self.fraction.low * total), stop, total
+
+    def length(self) -> int | None:
+        start, stop, _ = self._bounds()
+        return stop - start
+
+    @property
+    def gathers(self) -> bool:
+        return True
+
+    def gather(self, tags: Array, context: Context) -> Chunk:
+        start, _, total = self._bounds()
+        tags[:, ORDINAL] += start
+        _native.permute(tags, total, self.fraction.key, False)
+        return self.parent.gather(tags, context)
+
+
+@frozen
+class PartOfStream(Step):
+    """Chooses by a hash of the source id, which no epoch, rank or shuffle changes."""
+
+    fraction: Fraction
+
+    def label(self) -> str:
+        return str(self.fraction)
+
+    def signature(self) -> str | None:
+        return self.label()
+
+    @property
+    def keeps_rows(self) -> bool:
+        return False
+
+    @property
+    def work(self) -> Work:
+        return Work.NATIVE
+
+    def apply(self, chunk: Chunk, context: Context) -> Chunk:
+        ids = chunk.tags.copy()
+        ids[:, LAP] = 0
+        return chunk.where(self.fraction.holds(_by_id(ids, self.fraction.key)) | ~chunk.counting())
+
+
+@frozen
+class PartByKey(Filter):
+    fraction: Fraction
+
+    def signature(self) -> str | None:
+        return f"{self.fraction} by key"
+
+
+def part_by_key(node: Node, fraction: Fraction, key: UserFunction) -> Node:
+    test = functools.partial(_key_is_in, fraction, key.call)
+    return Apply((node,), PartByKey(UserFunction(key.name, test, key.turnstile), Overrides(), fraction))
+
+
+def _key_is_in(fraction: Fraction, key: Callable[[Any], Any], element: Any) -> bool:
+    import hashlib
+
+    text = repr(_canonical(key(element))).encode()
+    digest = hashlib.blake2b(text, digest_size=8, key=fraction.key.to_bytes(8, "little", signed=True)).digest()
+    return bool(fraction.holds((int.from_bytes(digest, "little") >> 11) * 2.0**-53))
+
+
+def _canonical(key: Any) -> Any:
+    """The same for equal keys in every process, which Python's own hash is not."""
+    if hasattr(key, "tolist"):
+        key = key.tolist()
+    if isinstance(key, str):
+        return key.encode(errors="surrogatepass")
+    if isinstance(key, int) or (isinstance(key, float) and key.is_integer()):
+        return int(key)
+    if key is None or isinstance(key, float | bytes):
+        return key
+    if isinstance(key, list) or nests.branch_of(key):
+        return [_canonical(part) for part in (key if isinstance(key, list) else nests.flatten(key)[1])]
+    raise PipelineError(f"split's key must give numbers, strings or tuples of them, but gave {type(key).__name__}.")
+
+
+def is_part(node: Node) -> bool:
+    """A split of a split must hash afresh, or its parts would not get their fractions."""
+    return isinstance(node, Part) or isinstance(getattr(node, "step", None), PartOfStream | PartByKey)
+
+
+def _moves_rows(node: Node) -> bool:
+    """Whether an element can be at several positions, or at another in the next epoch or on another rank."""
+    return isinstance(node, Repeat | Distribute | Sample) or (
+        isinstance(node, FullShuffle | BufferedShuffle) and node.reshuffle
+    )
+
+
+def part_of(node: Node, fraction: Fraction) -> Node:
+    """Splits by position at the last point where positions are fixed, and by source id if there is none."""
+    path = [node]
+    while any(map(_moves_rows, path[-1].walk())) or path[-1].obstacle():
+        if not isinstance(path[-1], Apply | IgnoreErrors | FullShuffle | BufferedShuffle | Repeat | Distribute):
+            for merging in node.walk():
+                if merging.merges_rows and any(map(_moves_rows, merging.walk())):
+                    raise PipelineError(
+                        f"The elements of {merging.label()} differ between epochs or ranks, so a split of them "
+                        "would leak. Call split() before it, or pass key=."
+                    )
+            return Apply((node,), PartOfStream(fraction))
+        path.append(path[-1].parent)
+    part: Node = Part((path.pop().indexed(),), fraction)
+    for later in reversed(path):
+        part = later.over(part)
+    return part

@@ -1,0 +1,100 @@
+"""`sliding_window`: batches that overlap, or leave gaps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from stoker.operators.group import Batch, grouped
+from stoker.plan.node import Scope, frozen
+from stoker.runtime.chunk import ENDLESS, Chunk, State, Trail
+from stoker.runtime.cursor import Cursor, state_after
+from stoker.runtime.ragged import Array
+from stoker.runtime.shares import Dealt, Share, inputs_of
+
+_MOST_SKIPPED = 8192
+
+
+@frozen
+class Window(Batch):
+    shift: int
+
+    @property
+    def stride(self) -> int:
+        return self.shift
+
+    @property
+    def passes_split(self) -> bool:
+        return False  # A window of one rank's rows is no window of the data.
+
+    def signature(self, rows_pinned: bool) -> str | None:
+        return self.label()
+
+    def length(self) -> int | None:
+        length = self.parent.length()
+        return length if length is None or length == ENDLESS else max((length - self.size) // self.shift + 1, 0)
+
+    def slices(self) -> bool:
+        return False
+
+    def grouping(self, scope: Scope, state: State | None) -> Cursor:
+        return _Sliding(self, scope.open(self.parent, state and state["input"]), state["skip"] if state else 0)
+
+    def reshare(self, states: Sequence[State | None], share: Share, lap: int) -> Dealt:
+        return Dealt({"skip": 0, "input": self.parent.deal(inputs_of(states), share, lap).state})
+
+
+class _Sliding(Cursor):
+    def __init__(self, node: Window, source: Cursor, skip: int) -> None:
+        self._size, self._shift, self._source, self._skip = node.size, node.shift, source, skip
+
+    def _next(self, most: int) -> Chunk | None:
+        size, shift, source = self._size, self._shift, self._source
+        while self._skip:
+            if (gap := source.read(min(self._skip, _MOST_SKIPPED))) is None:
+                return None
+            if not gap.counting().all():
+                return self._damage(gap)
+            self._skip -= len(gap)
+        parts, have = [], 0
+        while have < size and (part := source.read(size + (most - 1) * shift - have)):
+            parts.append(part)
+            have += len(part)
+        if not parts:
+            return None
+        chunk = Chunk.join(parts)
+        sound = chunk.counting().all()
+        if have < size:
+            return None if sound else self._damage(chunk)
+        count = (have - size) // shift + 1 if sound else 1
+        starts = np.arange(count) * shift
+        members = chunk.take((starts[:, None] + np.arange(size)).ravel())
+        windows = grouped(members, range(0, len(members), size))
+        windows.trail = _trail(chunk.marks(), size, shift, chunk.trail)
+        used = min(count * shift, int(starts[-1]) + size)
+        source.keep(chunk, used)
+        self._skip = count * shift - used
+        return windows
+
+    def _damage(self, chunk: Chunk) -> Chunk:
+        """A loss of unknown size is reported even where no window covers it."""
+        row = int(np.argmin(chunk.counting()))
+        failed = grouped(self._source.keep(chunk, row + 1).take(slice(row, None)), [0])
+        skip, mark, inner = self._skip - row, failed.mark(0), chunk.trail
+        failed.trail = lambda at: {"skip": max(skip - (at - mark), 0), "input": inner(at)}
+        self._skip = max(skip - 1, 0)
+        return failed
+
+
+def _trail(marks: Array, size: int, shift: int, inner: Trail) -> Trail:
+    """A window's mark is that of its first row, so the mark just after it stands for the end of the window."""
+
+    def state(mark: int) -> State:
+        start = int(np.searchsorted(marks, mark, "right")) - 1
+        if marks[start] == mark and start % shift == 0:
+            return {"skip": 0, "input": inner(mark)}
+        start = int(np.searchsorted(marks, mark - 1))
+        return {"skip": max(shift - size, 0), "input": state_after(inner, marks, start + min(shift, size))}
+
+    return state
