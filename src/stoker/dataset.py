@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from stoker import _native
 from stoker.errors import PipelineError, whole_number
 from stoker.loader.loader import Loader, known_length, length_of, new_resources, new_scope, one_pass
+from stoker.operators.arguments import checked_weights, executor_name, optional_count, seed_key
 from stoker.operators.bucket import Bucket, Measure
 from stoker.operators.buffered_shuffle import BufferedShuffle
 from stoker.operators.combine import Concatenate, Enumerate
@@ -37,10 +38,8 @@ from stoker.plan.stage import Apply
 from stoker.plan.step import Overrides, Step
 from stoker.runtime.chunk import ENDLESS, new_tags
 from stoker.runtime.memory import parse_size
-from stoker.runtime.ragged import Array
 from stoker.runtime.run import Settings
 
-EXECUTORS = ("inline", "threads")
 _LOOKING = Settings(executor="inline")
 
 
@@ -69,7 +68,7 @@ class Dataset:
         It runs ahead and in parallel, so it must be pure and thread-safe. `executor="inline"` runs one
         that is not: in order, on the consumer's thread, with no read-ahead.
         """
-        given = Overrides(_executor(executor), _optional("num_parallel_calls", num_parallel_calls, 1))
+        given = Overrides(executor_name(executor), optional_count("num_parallel_calls", num_parallel_calls, 1))
         return self._apply(Map(UserFunction.of(fn, "map"), given))
 
     def random_map(self, fn: Callable[..., Any], *, seed: int = 0) -> Dataset:
@@ -93,7 +92,7 @@ class Dataset:
 
     def flat_map(self, fn: Callable[..., Any], *, executor: str | None = None) -> Dataset:
         """Replaces each element with those of `fn(element)`: a dataset, a list, an array or a generator."""
-        return self._expand(fn, "flat_map", "flat_map", 1, 1, Overrides(_executor(executor)))
+        return self._expand(fn, "flat_map", "flat_map", 1, 1, Overrides(executor_name(executor)))
 
     def interleave(
         self,
@@ -109,8 +108,11 @@ class Dataset:
 
         The order is always deterministic. `deterministic` is accepted so that tf.data code runs as it is.
         """
-        cycle, block = _optional("cycle_length", cycle_length, 1) or 16, _optional("block_length", block_length, 1) or 1
-        given = Overrides(_executor(executor), _optional("num_parallel_calls", num_parallel_calls, 1))
+        cycle, block = (
+            optional_count("cycle_length", cycle_length, 1) or 16,
+            optional_count("block_length", block_length, 1) or 1,
+        )
+        given = Overrides(executor_name(executor), optional_count("num_parallel_calls", num_parallel_calls, 1))
         return self._expand(fn, "interleave", f"interleave({cycle}, {block})", cycle, block, given)
 
     def _expand(
@@ -153,16 +155,16 @@ class Dataset:
     def repeat(self, count: int | None = None) -> Dataset:
         """Goes through the data `count` times, or for ever. Each pass is shuffled anew."""
         before = count_upstream(self._node, lambda node: isinstance(node, Repeat))
-        return Dataset(Repeat((self._node,), _optional("count", count, 0), before))
+        return Dataset(Repeat((self._node,), optional_count("count", count, 0), before))
 
     def take(self, count: int) -> Dataset:
         """The first `count` elements, or all for -1."""
-        stop = _optional("count", count, 0)
+        stop = optional_count("count", count, 0)
         return self if stop is None else Dataset(Slice((self._node,), f"take({stop})", stop=min(stop, ENDLESS - 1)))
 
     def skip(self, count: int) -> Dataset:
         """All but the first `count` elements, or none for -1."""
-        start = _optional("count", count, 0)
+        start = optional_count("count", count, 0)
         if start is None:
             return self.take(0)
         if start and any(isinstance(n, FullShuffle | BufferedShuffle) and n.reshuffle for n in self._node.walk()):
@@ -306,7 +308,7 @@ class Dataset:
 
     def prefetch(self, buffer_size: int | None = None) -> Dataset:
         """Keeps `buffer_size` elements ready at this point. Without it, prefetching is automatic."""
-        return self._apply(Prefetch(_optional("buffer_size", buffer_size, 0) or None))
+        return self._apply(Prefetch(optional_count("buffer_size", buffer_size, 0) or None))
 
     # Running
 
@@ -319,7 +321,7 @@ class Dataset:
         "inline", "threads", or None to choose by measuring.
         """
         settings = Settings(
-            _executor(executor),
+            executor_name(executor),
             None if workers is None else whole_number("workers", workers, 1),
             None if memory is None else parse_size(memory),
         )
@@ -407,40 +409,3 @@ def inputs_for(name: str, datasets: Sequence[Any]) -> tuple[Node, ...]:
             f"The datasets of {name} are distributed in different ways. Call distribute() once, after it."
         )
     return with_distinct_draws(nodes)
-
-
-def checked_weights(name: str, given: ArrayLike) -> Array:
-    try:
-        weights = np.array(given, np.float64)
-    except (TypeError, ValueError):
-        weights = np.array(0.0)
-    if weights.ndim != 1:
-        raise PipelineError(f"{name} must be a list of numbers, but is {given!r:.80}.")
-    if len(bad := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
-        raise PipelineError(f"{name} must be finite and not negative, but {name}[{bad[0]}] is {weights[bad[0]]:g}.")
-    if not weights.any():
-        raise PipelineError(f"{name} sum to zero. Make at least one of them positive.")
-    return weights
-
-
-def _executor(name: str | None) -> str | None:
-    if name is not None and name not in EXECUTORS:
-        raise PipelineError(f"executor must be None or one of {EXECUTORS}, but is {name!r}.")
-    return name
-
-
-def _optional(name: str, value: int | None, least: int) -> int | None:
-    """None for None, and for -1, which tf.data uses for "all" and for AUTOTUNE."""
-    if value is None or whole_number(name, value, None) == -1:
-        return None
-    return whole_number(name, value, least)
-
-
-def seed_key(seed: int, stage: int) -> int:
-    """A 64-bit key from a seed of any size, and a number that tells the stage from others like it."""
-    seed = whole_number("seed", seed, None)
-    words = seed.to_bytes(8 * (seed.bit_length() // 64 + 1), "little", signed=True)
-    key = stage
-    for start in range(0, len(words), 8):
-        key = _native.mix(key, int.from_bytes(words[start : start + 8], "little", signed=True))
-    return key

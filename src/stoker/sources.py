@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from stoker.dataset import Dataset, checked_weights, inputs_for, seed_key
+from stoker.dataset import Dataset, inputs_for
 from stoker.errors import PipelineError, whole_number
 from stoker.formats.tfrecord.source import TFRecords
 from stoker.formats.tfrecord.writer import write_records
+from stoker.operators.arguments import checked_weights, seed_key
 from stoker.operators.combine import Zip
 from stoker.operators.generator import FromGenerator
 from stoker.operators.in_memory import FromArrays, FromSequence, ListFiles, Range

@@ -3,6 +3,9 @@
 import collections
 import dataclasses
 import itertools
+import math
+import pickle
+import time
 
 import numpy as np
 import pytest
@@ -154,3 +157,42 @@ def test_indexing_is_like_a_lists():
         dataset[3]
     with pytest.raises(TypeError, match="random access"):
         dataset.filter(len)[0]
+
+
+def test_a_generators_elements_keep_their_classes():
+    @dataclasses.dataclass
+    class Derived:
+        values: np.ndarray
+
+        def __post_init__(self):
+            self.total = self.values.sum()
+
+    given = (Derived(np.ones(3)), collections.Counter("aab"), time.gmtime(0), Pair(np.ones(1), 2))
+    got = stoker.from_generator(lambda: [given]).peek()
+    assert [type(part) for part in got] == [type(part) for part in given]
+    assert (got[0].total, got[1]["a"], got[2].tm_year) == (3, 2, 1970)
+    assert got[0].values is not given[0].values
+
+
+def test_large_integers_are_never_rounded():
+    large = 2**63 + 1
+    assert stoker.from_arrays([large, 1]).batch(2).peek().tolist() == [large, 1]
+    assert batched([large, 1], [-1, 2]).tolist() == [[large, 1], [-1, 2]]
+    assert batched(np.array([large], np.uint64), np.array([1])).tolist() == [[large], [1]]
+    assert list(stoker.from_arrays([1, "a"])) == [1, "a"]
+
+
+def test_tensors_stack_as_arrays():
+    import torch
+
+    rows = torch.utils.data.TensorDataset(torch.arange(6.0, requires_grad=True).reshape(3, 2), torch.arange(3))
+    values, labels = stoker.from_sequence(rows).batch(3).peek()
+    np.testing.assert_array_equal(values, np.arange(6, dtype=np.float32).reshape(3, 2), strict=True)
+    np.testing.assert_array_equal(labels, np.arange(3), strict=True)
+    with pytest.raises(stoker.DataError, match=r"bfloat16.*float\(\)"):
+        batched(torch.ones(1, dtype=torch.bfloat16))
+
+
+def test_a_dataset_can_be_pickled():
+    dataset = stoker.range(9).map(math.sqrt).shuffle().batch(9)
+    assert pickle.loads(pickle.dumps(dataset)).peek().tolist() == dataset.peek().tolist()

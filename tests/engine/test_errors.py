@@ -127,3 +127,17 @@ def test_a_generator_that_raises_is_not_a_shorter_epoch(executor):
 def test_a_bad_argument_is_refused_at_once_with_the_fix(make, message):
     with pytest.raises(stoker.PipelineError, match=message):
         make(stoker.range(5))
+
+
+def test_max_errors_counts_errors_before_and_after_a_batch_together():
+    dataset = stoker.range(40).map(fails_at(1, 5)).batch(4).map(lambda batch: fails_at(20, 28)(batch[0]))
+    with pytest.raises(Mine, match="max_errors=3"):
+        list(dataset.ignore_errors(max_errors=3))
+
+
+def test_a_batch_that_goes_with_a_bad_element_is_listed_as_such():
+    batches = stoker.range(8).map(fails_at(3)).batch(2)
+    assert [batch.tolist() for batch in batches.take(99).ignore_errors()] == [[0, 1], [2, 4], [5, 6], [7]]
+    with batches.skip(1).ignore_errors().loader() as loader:
+        assert [batch.tolist() for batch in loader] == [[4, 5], [6, 7]]
+        assert str(loader.skipped[0]).endswith("its whole batch of 2 was dropped")

@@ -3,10 +3,12 @@
 import itertools
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from processes import eventually, run_script
+from programs import loader_of
 
 import stoker
 from stoker.machine import limits
@@ -178,3 +180,47 @@ def test_stoker_is_a_good_guest():
     print(settings() == before, {"torch", "tensorflow", "jax", "rich", "typer"} & set(sys.modules))
     """
     assert run_script(script).stdout == "True set()\n"
+
+
+def test_a_parallel_map_does_not_vouch_for_the_sequence_before_it():
+    shared = Overlap()
+    assert len(list(stoker.from_sequence(shared).map(abs, 4).batch(2).skip(1))) == 29
+    assert shared.most == 1
+
+
+@pytest.mark.parametrize("executor", [None, "inline"])
+def test_threads_can_share_one_iterator(executor):
+    batches = iter(stoker.range(4000).map(lambda n: time.sleep(0) or n).batch(2).loader(executor=executor))
+    with ThreadPoolExecutor(3) as pool:
+        shares = list(pool.map(lambda _: [batch.tolist() for batch in batches], range(3)))
+    assert sorted(itertools.chain(*shares)) == [[n, n + 1] for n in range(0, 4000, 2)]
+
+
+@pytest.mark.parametrize("source", ["map", "sequence", "filter"])
+def test_rows_that_turn_slow_are_handed_over_before_their_chunk_ends(source):
+    calls = []
+
+    class Slow:
+        def __len__(self):
+            return 3000
+
+        def __getitem__(self, n):
+            calls.append(time.sleep(0.001 * (n < 1000)))
+            return n
+
+    dataset = {
+        "map": stoker.range(3000).map(Slow().__getitem__).map(abs),
+        "sequence": stoker.from_sequence(Slow()).repeat(1).map(abs),
+        "filter": stoker.range(3000).filter(lambda n: Slow()[n] + 1),
+    }[source]
+    elements = iter(loader_of(dataset, chunk_rows=3000, workers=1))
+    assert next(elements) == 0
+    assert len(calls) < 1000
+    assert list(elements) == list(range(1, 3000))
+
+
+def test_rows_that_turn_large_do_not_fill_a_whole_chunk():
+    made = []
+    dataset = stoker.range(2000).map(lambda n: made.append(n) or np.empty(100_000, np.uint8))
+    with loader_of(dataset, chunk_rows=2000, workers=1, memory=50_000_000) as loader:
+        assert max(len(made) - taken for taken, _ in enumerate(loader)) < 500

@@ -202,3 +202,42 @@ def test_a_forked_child_can_run_pipelines_and_exit():
         sys.exit(0 if dataset.take(2).count() == len(list(dataset.take(2))) == 2 else 1)
     """
     assert run_script(script).stdout == "0 [4 5 6 7]\n"
+
+
+def test_a_script_ends_cleanly_while_a_function_is_inside_torch():
+    script = """
+    import threading, torch, stoker
+    inside = threading.Event()
+    def multiply(n):
+        matrix = torch.ones(64, 64)
+        while n:
+            matrix @ matrix
+            inside.set()
+        return n
+    for _ in stoker.range(9).map(multiply):
+        inside.wait()
+        break
+    """
+    result = run_script(script)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_a_loader_that_waits_for_a_stuck_sequence_can_be_closed():
+    entered, release = threading.Event(), threading.Event()
+
+    class Stuck(list):
+        def __getitem__(self, n):
+            return n and (entered.set(), release.wait())
+
+    dataset = stoker.from_sequence(Stuck("ab"))
+    try:
+        first = iter(dataset)
+        next(first)
+        assert entered.wait(30)
+        second = dataset.loader(executor="inline")
+        elements = iter(second)
+        threading.Timer(0.05, second.close).start()
+        with pytest.raises(stoker.StokerError, match="closed"):
+            next(elements)
+    finally:
+        release.set()

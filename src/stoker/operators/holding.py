@@ -135,7 +135,7 @@ class _Inheriting(Cursor):
         self._parent, self._scope, self._state = parent, scope, state
         self._base = base = state["base"]
         marks, until = wanted
-        first: int = state.get("next", base)
+        first = state["next"] if "pieces" in state else base
         unread = np.arange(base if until is None else max(until, first), base)
         self._most = 1
         self._backlog = self._inherited(np.concatenate([marks[marks < base], unread]))

@@ -8,7 +8,6 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
 
 from stoker import _native
 from stoker.errors import WorkerError
@@ -24,21 +23,21 @@ class Stopped(BaseException):
 
 
 class Signal:
-    """Wakes one waiting thread. Unlike a Condition it takes no lock, so a finaliser may use it."""
+    """Wakes one waiting thread. Unlike with a Condition, notifying never blocks, so a finaliser may do it."""
 
     def __init__(self) -> None:
-        self._tokens: SimpleQueue[None] = SimpleQueue()
+        self._quiet = threading.Lock()  # locked while there is no news
+        self._quiet.acquire()
 
     def notify(self) -> None:
-        if self._tokens.empty():
-            self._tokens.put(None)
+        if self._quiet.locked():
+            with contextlib.suppress(RuntimeError):  # Another thread has just done the same.
+                self._quiet.release()
 
     def wait(self) -> None:
-        """May return early, so call it in a loop that tests what it waits for."""
-        # Ctrl-C does not wake the main thread if it lands just before the wait, or on another thread.
-        on_main = threading.get_ident() == threading.main_thread().ident
-        with contextlib.suppress(Empty):
-            self._tokens.get(timeout=0.1 if on_main else None)
+        """On the main thread it may return with no news, since a Ctrl-C that lands just before the wait, or
+        on another thread, would not end it."""
+        self._quiet.acquire(timeout=0.1 if threading.get_ident() == threading.main_thread().ident else -1)
 
 
 class Lifetime:
@@ -72,6 +71,8 @@ class Lifetime:
         try:
             thread.start()
         except RuntimeError as error:
+            if isinstance(error.__context__, KeyboardInterrupt):  # It broke the lock that start() waits on.
+                raise KeyboardInterrupt from None
             raise WorkerError(f"No thread could be started for {name}: {error}. Lower workers=.") from error
 
     def stop(self) -> None:
