@@ -108,10 +108,8 @@ class Dataset:
 
         The order is always deterministic. `deterministic` is accepted so that tf.data code runs as it is.
         """
-        cycle, block = (
-            optional_count("cycle_length", cycle_length, 1) or 16,
-            optional_count("block_length", block_length, 1) or 1,
-        )
+        cycle = optional_count("cycle_length", cycle_length, 1) or 16
+        block = optional_count("block_length", block_length, 1) or 1
         given = Overrides(executor_name(executor), optional_count("num_parallel_calls", num_parallel_calls, 1))
         return self._expand(fn, "interleave", f"interleave({cycle}, {block})", cycle, block, given)
 

@@ -13,6 +13,8 @@ from stoker.runtime.lifetime import Lifetime, Signal, Stopped
 from stoker.runtime.memory import Ledger
 from stoker.runtime.pace import Pace
 
+_LEAST_WINDOW = 3
+
 # Gives one result, or several if the rows turn out much slower or larger than those before them.
 Task = Callable[[Chunk], Iterator[Chunk]]
 
@@ -79,6 +81,7 @@ class Threaded(Cursor):
         # These belong to the reader.
         self._taken = self._taken_rows = 0
         self._started = False
+        self._window = pace.threads if pace.chosen else 1  # the tasks that may be in flight
         self._lifetime.on_stop(self._wake)
 
     def _wake(self) -> None:
@@ -92,10 +95,14 @@ class Threaded(Cursor):
         if not self._started:
             self._started, self._threads = True, 1
             self._lifetime.spawn(self._name, self._work)
+        # The window opens a step at a time, and past the least only when the reader has to wait. So a glance
+        # at one batch stays cheap, and a slow trainer on a large host does not get a queue for every core.
+        widen = self._window < _LEAST_WINDOW or self._taken not in self._results
         while (result := self._results.pop(self._taken, None)) is None:
             self._lifetime.check()
             self._result_ready.wait()
         self._account.adjust(-result.size)
+        self._window = min(self._window + widen, max(2 * self._pace.threads, _LEAST_WINDOW))
         if result.collected:
             result.collected.notify()
         else:
@@ -123,7 +130,7 @@ class Threaded(Cursor):
             number = self._fed
             try:
                 rows, charge = self._wait_for_room()
-                while self._threads < self._pace.threads:
+                while self._threads < min(self._pace.threads, self._window):
                     self._threads += 1
                     self._lifetime.spawn(self._name, self._work)
                 granule = min(self._pace.granule, rows)
@@ -162,9 +169,7 @@ class Threaded(Cursor):
                 rows = min(rows, self._ahead - (self._fed_rows - self._taken_rows))
                 has_room = rows > 0
             else:
-                # The window opens as the reader comes back, so that a glance at one batch stays cheap.
-                opened = self._taken + (pace.threads if pace.chosen else 1)
-                has_room = in_flight < min(opened, pace.threads + max(pace.threads, 2))
+                has_room = in_flight < self._window
                 if self._taken < 2 and pace.granule > 1:
                     rows = min(rows, pace.granule)
             charge = rows * pace.row_bytes
