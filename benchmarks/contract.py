@@ -39,6 +39,7 @@ class Variant:
     name: str
     build: Callable[[], Iterable[Any]]
     ordered: bool = True  # whether rows come in the order in which they are stored
+    pads: bool = False  # it needs more rows for the same data, and gets no credit for them
 
 
 @dataclasses.dataclass(frozen=True)

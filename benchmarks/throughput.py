@@ -9,7 +9,7 @@ import math
 import statistics
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from benchmarks.contract import BenchmarkError, Contender, Job, Options, Row, Variant
@@ -56,8 +56,9 @@ class Throughput:
     batch_size: int
     contenders: tuple[Contender, ...]
     must: float
-    goal: float
+    goal: float | None = None
     files: Files | None = None
+    digest: Callable[..., Digest] = digest  # what must be the same for every contender
 
     def run(self, options: Options) -> Row:
         return self._row(self.measure(options))
@@ -87,7 +88,7 @@ class Throughput:
                     epochs[c].append(epoch)
             scores = [Score(c, chosen[c], epochs[c][1:], processes[c].call(peak_bytes)) for c in entered]
             # Last, since hashing takes memory, and a slow consumer fills every prefetch buffer.
-            require_same({c.name: processes[c].call(_digest, c, job, chosen[c]) for c in entered})
+            require_same({c.name: processes[c].call(_digest, c, job, chosen[c], self.digest) for c in entered})
         return scores
 
     def _row(self, scores: list[Score]) -> Row:
@@ -110,7 +111,7 @@ class Throughput:
             or "-",
             "-" if ratio is None else f"{ratio:.2f}x",
             target(self.must),
-            target(self.goal),
+            target(self.goal) if self.goal else "-",
             " / ".join(f"{score.cpu_seconds:.2f}" if score else "-" for score in pair),
             " / ".join(f"{score.peak_bytes / 1e6:.0f}" if score else "-" for score in pair),
             ("; ".join(_note(score) for score in scores),),
@@ -146,12 +147,14 @@ def _variant(contender: Contender, job: Job, name: str) -> Variant:
 
 
 def _timed(contender: Contender, job: Job, name: str) -> Epoch:
-    return _epoch(_variant(contender, job, name))
-
-
-def _digest(contender: Contender, job: Job, name: str) -> Digest:
     variant = _variant(contender, job, name)
-    return digest(variant.build(), ordered=variant.ordered)
+    epoch = _epoch(variant)
+    return epoch._replace(rows=min(epoch.rows, job.rows)) if variant.pads else epoch
+
+
+def _digest(contender: Contender, job: Job, name: str, summarise: Callable[..., Digest]) -> Digest:
+    variant = _variant(contender, job, name)
+    return summarise(variant.build(), ordered=variant.ordered)
 
 
 def _epoch(variant: Variant, most_seconds: float = math.inf) -> Epoch:
