@@ -249,3 +249,75 @@ def test_ragged_arrays_give_rows_and_padding():
 def test_bad_input_is_an_error_that_says_what_is_wrong(make, message):
     with pytest.raises(stoker.StokerError, match=message):
         make(stoker.range(5))
+
+
+@pytest.mark.filterwarnings("ignore:The split cannot be pushed")
+def test_a_split_of_packed_rows_does_not_leak_across_ranks():
+    def tokens(dataset):
+        return {token for row in dataset for token in row["tokens"].tolist()}
+
+    train, test = stoker.range(400).map(lambda n: np.arange(3) + 3 * n).pack(8).split([0.8, 0.2])
+    trained = tokens(train.distribute(0, 2)) | tokens(train.distribute(1, 2))
+    assert sorted([*trained, *tokens(test)]) == list(range(1200))
+
+
+def test_a_split_refuses_inner_batches_that_change_with_the_epoch():
+    batches = stoker.range(5).flat_map(lambda n: stoker.range(20).shuffle().batch(4))
+    with pytest.raises(stoker.PipelineError, match="would leak"):
+        list(batches.split([0.8, 0.2])[0])
+
+
+def test_a_state_notices_other_data_inside_interleave(tmp_path):
+    def write(start):
+        stoker.write_tfrecord(({"x": n} for n in range(start, start + 90)), tmp_path / "n", num_shards=3)
+
+    write(0)
+    dataset = stoker.list_files(tmp_path).interleave(stoker.read_tfrecord)
+    with dataset.loader() as loader:
+        list(itertools.islice(loader, 30))
+        state = loader.state_dict()
+    write(1)
+    with dataset.loader() as loader:
+        loader.load_state_dict(state)
+        with pytest.raises(stoker.StateError, match=r"interleave\(read_tfrecord\), which is now another"):
+            list(loader)
+
+
+def test_a_long_window_has_a_state_after_many_steps():
+    windows = stoker.range(10**5).sliding_window(1500)
+    with windows.loader(executor="inline") as loader, windows.loader() as resumed:
+        list(itertools.islice(loader, 1600))
+        resumed.load_state_dict(loader.state_dict())
+        assert next(iter(resumed))[0] == 1600
+
+
+@pytest.mark.parametrize("group", [lambda ds, n: ds.bucket(len, max_tokens=n), lambda ds, n: ds.pack(n)])
+def test_a_state_loads_with_another_number_of_tokens(group):
+    documents = stoker.range(1, 100).map(lambda n: np.arange(n % 9) + 10 * n)
+    with group(documents, 40).loader() as loader, group(documents, 16).loader() as resumed:
+        batches = list(itertools.islice(loader, 3))
+        resumed.load_state_dict(loader.state_dict())
+        tokens = [(batch["tokens"] if isinstance(batch, dict) else batch).ravel() for batch in [*batches, *resumed]]
+    assert sorted(filter(None, np.concatenate(tokens))) == np.concatenate(list(documents)).tolist()
+
+
+def test_padding_never_changes_a_value():
+    assert stoker.from_sequence([[2**63 + 1], [1, 2]]).padded_batch(2).peek().tolist() == [[2**63 + 1, 0], [1, 2]]
+    narrow = stoker.from_sequence([np.uint16([1]), np.uint16([1, 2])] * 9)
+    words = stoker.from_sequence([["a"], ["b", "c"]])
+    for padded in (
+        narrow.padded_batch(2, None, np.int64(-100)),
+        narrow.padded_batch(2, None, 0.5),
+        narrow.pack(3, pad_value=-1),
+        words.padded_batch(2, None, -1),
+    ):
+        with pytest.raises(stoker.PipelineError, match="cannot pad an array of"):
+            padded.peek()
+
+
+def test_extreme_weights_and_cycles():
+    streams = [stoker.range(start, start + 10).filter(lambda n: True) for start in (0, 10, 20)]
+    assert sorted(stoker.mix(streams, [1, 1e-8, 1e-8], stop="all")) == list(range(30))
+    assert stoker.mix([stoker.range(10**11), stoker.range(1000)], [1, 1e-9], stop="all")[-1] == 999
+    assert set(stoker.range(3).sample([1e308] * 3, 99)) == {0, 1, 2}
+    assert list(stoker.range(2).interleave(lambda n: [n, n], 10**12)) == [0, 1, 0, 1]

@@ -23,7 +23,7 @@ def checked_weights(name: str, given: ArrayLike) -> Array:
         raise PipelineError(f"{name} must be finite and not negative, but {name}[{bad[0]}] is {weights[bad[0]]:g}.")
     if not weights.any():
         raise PipelineError(f"{name} sum to zero. Make at least one of them positive.")
-    return weights
+    return weights / weights.max() if weights.max() > 1e200 else weights  # Their sum must not overflow.
 
 
 def executor_name(name: str | None) -> str | None:

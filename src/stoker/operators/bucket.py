@@ -62,6 +62,9 @@ class Bucket(Holder):
     def label(self) -> str:
         return self.collate.call
 
+    def signature(self, rows_pinned: bool) -> str | None:
+        return self.label() if rows_pinned else "bucket"
+
     def written(self) -> tuple[Sequence[Node], str]:
         return self.parent.parents, self.label()
 

@@ -16,7 +16,7 @@ from stoker.operators.order import shuffle_label
 from stoker.operators.shelf import Shelf
 from stoker.plan.node import Epochs, Hints, Node, Scope, frozen
 from stoker.runtime import numbers
-from stoker.runtime.chunk import DONE, MARK, ORDINAL, Chunk, State, Trail, joined_trail, new_tags
+from stoker.runtime.chunk import DONE, ENDLESS, MARK, ORDINAL, Chunk, JoinedTrail, State, Trail, new_tags
 from stoker.runtime.cursor import Cursor, Wanted
 from stoker.runtime.ragged import Array
 
@@ -51,14 +51,10 @@ class BufferedShuffle(Holder):
 class _History:
     """The marks in the buffer after any number of draws since `draws`. Its lists only ever grow."""
 
-    def __init__(self, key: int, draws: int, marks: Array, firsts: list[int], trails: list[Trail]) -> None:
+    def __init__(self, key: int, draws: int, marks: Array, inputs: JoinedTrail) -> None:
         self.key, self.draws, self.marks = key, draws, marks
         self.arrivals: list[Array] = []
-        self.firsts, self.trails = firsts, trails  # of each input chunk that may still have a row here
-
-    def record(self, chunk: Chunk) -> None:
-        self.trails.append(chunk.trail)
-        self.firsts.append(chunk.mark(0))
+        self.inputs = inputs  # of each chunk that may still have a row here
 
     def marks_after(self, draws: int) -> Array:
         marks = self.marks.copy()
@@ -69,8 +65,7 @@ class _History:
 
     def restarted(self, draws: int) -> _History:
         marks = self.marks_after(draws)
-        kept = max(int(np.searchsorted(self.firsts, marks[marks >= 0].min(initial=1 << 62), "right")) - 1, 0)
-        return _History(self.key, draws, marks, self.firsts[kept:], self.trails[kept:])
+        return _History(self.key, draws, marks, self.inputs.between(int(marks[marks >= 0].min(initial=ENDLESS))))
 
     def trail(self, node: Holder, total_draws: int) -> Trail:
         def state(emitted: int) -> State:
@@ -79,7 +74,7 @@ class _History:
             waiting = _waiting_slots(self.key, slots, draws, emitted - draws)
             held = marks[waiting]
             present = held[held >= 0]
-            inner = joined_trail(self.firsts, self.trails)
+            inner = self.inputs
             return node.holding(
                 present,
                 lambda: inner(int(present[0])),
@@ -114,7 +109,7 @@ class _Shuffling(Cursor):
         self._key = _native.mix(node.key, scope.lap) if node.reshuffle else node.key
         self._account = scope.resources.ledger.account(self._scope.lifetime)
         self._shelf = Shelf(node.size)
-        self._history = _History(self._key, 0, np.empty(0, np.int64), [], [])
+        self._history = _History(self._key, 0, np.empty(0, np.int64), JoinedTrail([], []))
         self._source: Cursor | None = None
         self._emitted = self._draws = 0
         self._started = False
@@ -153,7 +148,7 @@ class _Shuffling(Cursor):
         self._source = self._scope.open(self._node.parent, self._state and self._state["input"])
         shelf, marks = self._shelf, []
         while shelf.filled < shelf.slots and (chunk := self._read(shelf.slots - shelf.filled)):
-            self._history.record(chunk)
+            self._history.inputs.add(chunk)
             marks.append(chunk.marks())
             shelf.put(chunk, np.arange(shelf.filled, shelf.filled + len(chunk)))
             self._charge()
@@ -164,12 +159,12 @@ class _Shuffling(Cursor):
         self._emitted, self._draws = state["emitted"], state["draws"]
         held, count = numbers.decode(state["held"]), state["slots"]
         slots = np.delete(_waiting_slots(self._key, count, self._draws, self._emitted - self._draws), state["gaps"])
-        history = self._history = _History(self._key, self._draws, np.full(count, -1), [], [])
+        history = self._history = _History(self._key, self._draws, np.full(count, -1), JoinedTrail([], []))
         if len(held):
             self._source = self._scope.open(self._node.parent, state["input"], Wanted(held, int(held[-1]) + 1))
             for chunk in reread(self._source, held, self._chunk_rows):
                 places = np.searchsorted(held, chunk.marks())
-                history.record(chunk)
+                history.inputs.add(chunk)
                 history.marks[slots[places]] = held[places]
                 self._shelf.put(chunk, slots[places])
         gaps = np.flatnonzero(history.marks < 0)
@@ -182,7 +177,7 @@ class _Shuffling(Cursor):
     def _exchange(self, chunk: Chunk) -> Chunk:
         if self._draws - self._history.draws >= self._node.size + 4096:
             self._history = self._history.restarted(self._draws)
-        self._history.record(chunk)
+        self._history.inputs.add(chunk)
         self._history.arrivals.append(chunk.marks())
         out = self._shelf.exchange(chunk, self._key, self._draws)
         self._draws += len(out)

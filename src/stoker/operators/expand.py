@@ -99,7 +99,8 @@ class _Expanding(Cursor):
 
     def _pass_turn(self) -> None:
         # Inherited elements can fill more slots than the cycle has. Those slots are not filled again.
-        later = [slot for slot in self._slots if slot > self._turn] if self._turn + 1 >= self._node.cycle else None
+        only_open = self._input_ended or self._turn + 1 >= self._node.cycle
+        later = [slot for slot in self._slots if slot > self._turn] if only_open else None
         self._turn, self._given = self._turn + 1 if later is None else min(later, default=0), 0
 
     def _restore(self) -> None:

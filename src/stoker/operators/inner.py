@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from stoker.errors import DataError, PipelineError
+from stoker.errors import DataError, PipelineError, StateError
 from stoker.operators.calling import call_each, failure_for
 from stoker.operators.collate import as_array
 from stoker.operators.element import Map
 from stoker.plan.node import Node, Scope, frozen
 from stoker.plan.passes import plan
+from stoker.plan.signature import signature_of
 from stoker.plan.step import Step
 from stoker.runtime import nests
 from stoker.runtime.chunk import Block, Chunk, Columns, Failure, Rows, State, new_tags, position_trail
-from stoker.runtime.cursor import Cursor
+from stoker.runtime.cursor import Cursor, Labelled
 from stoker.runtime.ragged import RaggedArray
 from stoker.runtime.run import Context
 
@@ -62,11 +64,23 @@ class Inner:
 
     def open(self, scope: Scope, state: State | None, stage: str) -> Cursor:
         if self.node is None:
+            _check_same(state, None, stage)
             return _Listing(self, scope, state["position"] if state else 0, stage)
         node = self.node.pinned()
-        length = node.length()
+        length, planned = node.length(), plan(node)
+        signature = zlib.crc32(repr(signature_of(planned, rows_pinned=True)).encode())
+        _check_same(state, signature, stage)
         inline = scope.inline or (length is not None and length < _THREADED_FROM)
-        return dataclasses.replace(scope, resources=scope.resources.nested(), inline=inline).open(plan(node), state)
+        scope = dataclasses.replace(scope, resources=scope.resources.nested(), inline=inline)
+        return Labelled(scope.open(planned, state and state["input"]), signature=signature)
+
+
+def _check_same(state: State | None, signature: int | None, stage: str) -> None:
+    if state and state.get("signature") != signature:
+        raise StateError(
+            f"The state was saved part-way through a result of {stage}, which is now another pipeline or other "
+            "data. Restore them as they were, or start a fresh epoch with set_epoch()."
+        )
 
 
 class _Listing(Cursor):
@@ -95,6 +109,7 @@ class Open(Map):
     """Calls the user's function."""
 
     node_of: Callable[[Any], Node | None]  # knows a Dataset, which belongs to a floor above
+    check: Callable[[Node], None] | None = None  # what a later operator requires of a dataset
 
     def apply(self, chunk: Chunk, context: Context) -> Chunk:
         eager = not context.inline and self.given.executor != "inline"
@@ -112,6 +127,8 @@ class Open(Map):
         if (node := self.node_of(result)) is not None:
             if node.share:
                 raise PipelineError(f"{self.label()} returned a distributed dataset. Call distribute() outside it.")
+            if self.check:
+                self.check(node)
             return Inner(Rows([]), 0, node=node)
         if not isinstance(result, Iterable) or isinstance(result, str | bytes | Mapping):
             raise PipelineError(

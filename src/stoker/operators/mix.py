@@ -42,6 +42,10 @@ class Mix(Merge):
     def endless(self) -> bool:
         return (all if self.stop == "first" else any)(parent.endless for parent in self.parents)
 
+    @property
+    def gathers(self) -> bool:
+        return super().gathers and self.stop == "first"  # Passing over ended datasets takes a search.
+
     def gather(self, tags: Array, context: Context) -> Chunk:
         lengths = self.parent_lengths() if self.stop == "all" else None
         sources, tags[:, ORDINAL] = self.schedule.locate(tags[:, ORDINAL], lengths)
@@ -97,7 +101,7 @@ class _Mixing(Cursor):
                 slots = np.flatnonzero(self._live[sources])[:most]
                 sources, slots = sources[slots], slots + self._slot
                 if not len(slots):
-                    self._slot += span
+                    self._slot = self._node.schedule.next_slot(self._slot + span, self._live)
                     continue
             # In the order of their turns, so that a lane is not waited for while an earlier one has ended.
             numbers, turns = np.unique(sources, return_index=True)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from stoker import _native
+from stoker.errors import StateError
 from stoker.plan.node import Epochs, Hints, Node, Scope, frozen
 from stoker.runtime.chunk import ENDLESS, ORDINAL, Chunk, State, Trail
 from stoker.runtime.cursor import Chain, Cursor
@@ -164,6 +165,11 @@ class Slice(Reorder):
 
     def reshare(self, states: Sequence[State | None], share: Share, lap: int) -> Dealt:
         """It counts within a rank, and goes on from the count of the rank that was furthest."""
+        if self.step > 1:
+            raise StateError(
+                f"{self.label()} after distribute() picks other elements at another world size. Resume on "
+                f"{len(states)} ranks, or start a fresh epoch with set_epoch() and call it before distribute()."
+            )
         state, counts = self.parent.deal(inputs_of(states), share, lap)
         seen = furthest(states, "seen")
         if counts is not None:

@@ -62,6 +62,9 @@ class Pack(Holder):
     def label(self) -> str:
         return self.call
 
+    def signature(self, rows_pinned: bool) -> str | None:
+        return self.call if rows_pinned else "pack"
+
     def written(self) -> tuple[Sequence[Node], str]:
         return self.parent.parents, self.call
 
@@ -160,14 +163,16 @@ class _Packing(Cursor):
             np.repeat(segments.astype(np.int32), lengths),
             np.arange(cuts[-1], dtype=np.int32) - np.repeat(starts[:-1].astype(np.int32), lengths),
         ]
-        shape = (len(firsts), size)
+        shape, dtypes = (len(firsts), size), {document.dtype for document in present}
+        for dtype in dtypes:  # Now, and not when the last row of the epoch needs padding.
+            ragged.check_padding(self._node.pad_value, np.empty(0, dtype))
         if cuts[-1] < shape[0] * size:
             real = np.arange(size) < np.diff(cuts)[:, None]
             for number, column in enumerate(columns):
                 columns[number] = ragged.filled(shape, 0 if number else self._node.pad_value, column)
                 columns[number][real] = column
         block: Block = Columns(_LAYOUT, [column.reshape(shape) for column in columns])
-        if len({document.dtype for document in present}) > 1:
+        if len(dtypes) > 1:
             block = Rows(
                 [
                     self._retyped(row, documents[a : b + 1])

@@ -9,7 +9,7 @@ import numpy as np
 
 from stoker import _native
 from stoker.errors import DataError, PipelineError
-from stoker.operators.collate import as_array, check_nests, collate
+from stoker.operators.collate import as_array, check_nests, collate, exact_array
 from stoker.runtime import nests, ragged
 from stoker.runtime.ragged import Array
 
@@ -48,6 +48,8 @@ class Padding(NamedTuple):
         # An empty list has no type of its own.
         typed = [a for a, row in zip(arrays, rows, strict=True) if a.size or not isinstance(row, list)]
         dtype = np.result_type(*{array.dtype for array in typed}) if typed else np.dtype(np.int64)
+        if dtype.kind == "f" and all(array.dtype.kind in "biu" for array in typed):
+            dtype = exact_array([bound for array in typed if array.size for bound in (array.min(), array.max())]).dtype
         like = next((array for array in arrays if array.size), arrays[0]).ravel()[:1]
         padded = ragged.filled((len(rows), *shape), self.values, like.astype(object if dtype.kind in "SUT" else dtype))
         for row, array in enumerate(arrays):

@@ -93,16 +93,33 @@ class Schedule:
             return sources[which, slots], ordinals[which, slots]
         limits = np.array(lengths)
 
-        def used(windows: Array) -> Array:
-            return np.asarray(np.minimum(self.before(windows), limits[:, None]).sum(axis=0))
-
-        most = (int(positions.max()) // min(filter(None, self.counts)) + 1) * self.block // self.window
-        windows = np.zeros_like(positions)
-        for bit in reversed(range(most.bit_length())):
-            windows += (used(windows + (1 << bit)) <= positions) << bit
+        windows = self._windows_holding(positions, limits)
         distinct, which = np.unique(windows, return_inverse=True)
         sources, ordinals = self.fill(distinct)
         live = ordinals < limits[sources]
         firsts = np.cumsum(live.sum(axis=1)) - live.sum(axis=1)
-        places = firsts[which] + positions - used(distinct)[which]
+        places = firsts[which] + positions - self._used(distinct, limits)[which]
         return sources[live][places], ordinals[live][places]
+
+    def next_slot(self, slot: int, live: Array) -> int:
+        """A slot from `slot` on, near the next that belongs to a live dataset and not past it."""
+        limits = np.where(live, ENDLESS, 0)
+        window = self._windows_holding(self._used(np.array([slot // self.window]), limits), limits)
+        return max(int(window[0]) * self.window, slot)
+
+    def _used(self, windows: Array, limits: Array) -> Array:
+        return np.asarray(np.minimum(self.before(windows), limits[:, None]).sum(axis=0))
+
+    def _windows_holding(self, positions: Array, limits: Array) -> Array:
+        """A search for each position. Neighbours share their first steps, and those try many windows at once."""
+        blocks = int(positions.max()) // min(self.counts) + 1
+        bits = (min(blocks * self.block, ENDLESS // 2) // self.window).bit_length()
+        windows = np.zeros_like(positions)
+        while bits:
+            distinct, which = np.unique(windows, return_inverse=True)
+            step = min(bits, 6 if len(distinct) <= 16 else 1)
+            bits -= step
+            tried = distinct[:, None] + (np.arange(1, 1 << step) << bits)
+            used = self._used(tried.ravel(), limits).reshape(tried.shape)
+            windows += (used[which] <= positions[:, None]).sum(axis=1) << bits
+        return windows

@@ -16,8 +16,9 @@ from stoker.operators.buffered_shuffle import BufferedShuffle
 from stoker.operators.distribute import Distribute
 from stoker.operators.element import Filter, UserFunction
 from stoker.operators.ignore import IgnoreErrors
+from stoker.operators.inner import Open
 from stoker.operators.order import FullShuffle, Reorder, Repeat
-from stoker.plan.node import Epochs, Node, Scope, frozen
+from stoker.plan.node import Epochs, Node, Scope, frozen, rewritten
 from stoker.plan.stage import Apply
 from stoker.plan.step import Overrides, Step, Work
 from stoker.runtime import nests
@@ -156,6 +157,11 @@ class PartOfStream(Step):
     """Chooses by a hash of the source id, which no epoch, rank or shuffle changes."""
 
     fraction: Fraction
+    of_groups: bool
+
+    @property
+    def passes_split(self) -> bool:
+        return not self.of_groups  # Each rank would make other groups, with other ids.
 
     def label(self) -> str:
         return str(self.fraction)
@@ -225,18 +231,29 @@ def _moves_rows(node: Node) -> bool:
     )
 
 
+def _refuse_moving_groups(node: Node) -> None:
+    for merging in node.walk():
+        if merging.merges_rows and any(map(_moves_rows, merging.walk())):
+            raise PipelineError(
+                f"The elements of {merging.label()} differ between epochs or ranks, so a split of them would leak. "
+                "Call split() before it, or pass key=."
+            )
+
+
+def _checking_inner_datasets(node: Node) -> Node:
+    if isinstance(node, Apply) and isinstance(node.step, Open):
+        return Apply(node.parents, dataclasses.replace(node.step, check=_refuse_moving_groups))
+    return node
+
+
 def part_of(node: Node, fraction: Fraction) -> Node:
     """Splits by position at the last point where positions are fixed, and by source id if there is none."""
     path = [node]
     while any(map(_moves_rows, path[-1].walk())) or path[-1].obstacle():
         if not isinstance(path[-1], Apply | IgnoreErrors | FullShuffle | BufferedShuffle | Repeat | Distribute):
-            for merging in node.walk():
-                if merging.merges_rows and any(map(_moves_rows, merging.walk())):
-                    raise PipelineError(
-                        f"The elements of {merging.label()} differ between epochs or ranks, so a split of them "
-                        "would leak. Call split() before it, or pass key=."
-                    )
-            return Apply((node,), PartOfStream(fraction))
+            _refuse_moving_groups(node)
+            step = PartOfStream(fraction, any(upstream.merges_rows for upstream in node.walk()))
+            return Apply((rewritten(node, _checking_inner_datasets),), step)
         path.append(path[-1].parent)
     part: Node = Part((path.pop().indexed(),), fraction)
     for later in reversed(path):

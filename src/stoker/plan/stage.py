@@ -51,7 +51,7 @@ class Apply(Node):
 
     @property
     def passes_split(self) -> bool:
-        return True
+        return self.step.passes_split
 
     def hinted(self, hints: Hints) -> tuple[Node, Hints]:
         return self, dataclasses.replace(hints, batch_size=1) if self.python else hints

@@ -43,6 +43,11 @@ class Step:
         return True
 
     @property
+    def passes_split(self) -> bool:
+        """See `Node.passes_split`."""
+        return True
+
+    @property
     def work(self) -> Work:
         return Work.PYTHON
 

@@ -218,7 +218,9 @@ class Chunk:
             failures.update((start + row, failure) for row, failure in chunk.failures.items())
             start += len(chunk)
         block = chunks[0].block.join([chunk.block for chunk in chunks[1:]])
-        trail = joined_trail([chunk.mark(0) for chunk in chunks], [chunk.trail for chunk in chunks])
+        trail = JoinedTrail([], [])
+        for chunk in chunks:
+            trail.add(chunk)
         return Chunk(block, np.concatenate([chunk.tags for chunk in chunks]), failures, trail)
 
 
@@ -232,6 +234,23 @@ def gather_by(owners: Array, tags: Array, fetch: Callable[[int, Array], Chunk]) 
     return Chunk.join([fetch(owner, tags[rows]) for owner, rows in groups]).take(np.argsort(order))
 
 
-def joined_trail(firsts: Sequence[int], trails: Sequence[Trail]) -> Trail:
-    """One trail for consecutive chunks, given the first mark and the trail of each."""
-    return lambda mark: trails[bisect_right(firsts, mark) - 1](mark)
+@dataclasses.dataclass(frozen=True)
+class JoinedTrail:
+    """One trail for consecutive chunks, from the first mark and the trail of each. Its lists only ever grow."""
+
+    firsts: list[int]
+    trails: list[Trail]
+
+    def __call__(self, mark: int) -> State | None:
+        return self.trails[bisect_right(self.firsts, mark) - 1](mark)
+
+    def add(self, chunk: Chunk) -> None:
+        # Kept flat, or rows that are put back and joined again would nest trails without end.
+        parts = chunk.trail if isinstance(chunk.trail, JoinedTrail) else JoinedTrail([chunk.mark(0)], [chunk.trail])
+        parts = parts.between(chunk.mark(0), chunk.mark(-1))
+        self.trails.extend(parts.trails)
+        self.firsts.extend([chunk.mark(0), *parts.firsts[1:]])
+
+    def between(self, first: int, last: int = ENDLESS) -> JoinedTrail:
+        kept = slice(max(bisect_right(self.firsts, first) - 1, 0), max(bisect_right(self.firsts, last), 1))
+        return JoinedTrail(self.firsts[kept], self.trails[kept])

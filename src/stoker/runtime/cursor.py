@@ -66,6 +66,19 @@ class Empty(Cursor):
         return None
 
 
+class Labelled(Cursor):
+    """Wraps each state of `source` with the same fields."""
+
+    def __init__(self, source: Cursor, **fields: object) -> None:
+        self._source, self._fields = source, fields
+
+    def _next(self, most: int) -> Chunk | None:
+        if chunk := self._source.read(most):
+            fields, inner = self._fields, chunk.trail
+            chunk.trail = lambda mark: fields | {"input": inner(mark)}
+        return chunk
+
+
 class Wanted(NamedTuple):
     """Of the rows before `until`, only those with these marks. A buffer restores itself this way."""
 

@@ -98,9 +98,27 @@ def filled(shape: tuple[int, ...], value: Any, like: Array) -> Array:
         if like.dtype != object:
             return np.zeros(shape, like.dtype)
         value = "" if like.size and isinstance(like.flat[0], str) else b""
+    check_padding(value, like)
     padding = np.empty(shape, like.dtype)
     padding.fill(value)
     return padding
+
+
+def check_padding(value: Any, like: Array) -> None:
+    """Refuses a value that would be changed on its way into such an array."""
+    if like.dtype == object:
+        fits = isinstance(value, str | bytes) or not like.size or not isinstance(like.flat[0], str | bytes)
+    elif isinstance(value, str | bytes) or np.ndim(value):
+        fits = False
+    elif like.dtype.kind in "biu":
+        low, high = (0, 1) if like.dtype == bool else (np.iinfo(like.dtype).min, np.iinfo(like.dtype).max)
+        number = np.asarray(value).item()
+        fits = low <= number <= high and number == int(number)
+    else:
+        fits = True
+    if not fits:
+        kind = "strings" if like.dtype == object else like.dtype
+        raise PipelineError(f"{value!r} cannot pad an array of {kind}. Pad it with another value, or convert it first.")
 
 
 def trusted(values: Array | RaggedArray, offsets: NDArray[np.int64]) -> RaggedArray:
