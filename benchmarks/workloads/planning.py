@@ -11,11 +11,9 @@ import itertools
 import json
 import os
 import statistics
-import struct
 import subprocess
 import sys
 import tempfile
-import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -90,7 +88,7 @@ def _record(position: int, floats: int) -> bytes:
 
 
 def _write_file(path: Path, index: Path, first: int, floats: Any, real: Any) -> None:
-    from stoker import _native
+    from stoker.formats.tfrecord.index import serialised
     from stoker.storage.files import Files, version_of
 
     # Every length in these records is a varint of two bytes, so all have the same overhead.
@@ -103,10 +101,7 @@ def _write_file(path: Path, index: Path, first: int, floats: Any, real: Any) -> 
             os.pwrite(file.fileno(), _record(first + row, floats[row]), offsets[row])
 
     key = Files([str(path)], [version_of(str(path))]).sample(0)
-    stride = int(sizes[0]) if (sizes == sizes[0]).all() else 0
-    body = b"" if stride else offsets.tobytes()
-    header = struct.pack("<8sIIqq4Q", b"STOKERIX", 1, zlib.crc32(body), len(sizes), stride, size, key, 0, 0)
-    (index / f"{path.name}.{key:016x}.index").write_bytes(header + struct.pack("<I4x", _native.crc32c(header)) + body)
+    (index / f"{path.name}.{key:016x}.index").write_bytes(serialised(offsets, (size, key, 0, 0))[1])
 
 
 def _write(folder: Path, layout: str, rows: int, files: int) -> None:

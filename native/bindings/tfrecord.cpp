@@ -45,8 +45,9 @@ struct Index {
   std::vector<FileIndex> convert() {
     std::vector<FileIndex> files;
     for (const auto& [count, size, stride, offsets, stored, stored_at] : fields) {
-      require(count >= 0 && (!offsets || offsets->size() == 8 * size_t(count + 1)), "offsets do not match the count");
-      files.push_back({count, size, stride, offsets ? static_cast<const int64_t*>(offsets->data()) : nullptr,
+      const size_t pages = (count + kPageRecords - 1) / kPageRecords;
+      require(count >= 0 && (!offsets || offsets->size() == pages * sizeof(Page)), "offsets do not match the count");
+      files.push_back({count, size, stride, offsets ? static_cast<const Page*>(offsets->data()) : nullptr,
                        stored ? std::optional(to_file(*stored)) : std::nullopt, stored_at});
       on_disk |= stored.has_value();
     }
@@ -215,6 +216,7 @@ void bind_tfrecord(nb::module_& module) {
 
   module.attr("MAX_RECORD_BYTES") = kMaxRecordBytes;
   module.attr("MAX_NESTING") = kMaxNesting;
+  module.attr("PAGE_RECORDS") = kPageRecords;
   module.attr("NOWHERE") = kNowhere;
   module.def("decode", decode, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
   module.def("walk", walk_block);

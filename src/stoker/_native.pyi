@@ -13,6 +13,7 @@ _File: TypeAlias = tuple[bytes, int, int]
 MAX_RECORD_BYTES: int
 MAX_NESTING: int
 NOWHERE: int
+PAGE_RECORDS: int
 
 # It is no bytearray, but NumPy's stubs for Python 3.11 know a writable buffer only by its class.
 class Buffer(bytearray): ...

@@ -138,13 +138,13 @@ def test_damaged_offsets_on_disk_are_rebuilt(path, monkeypatch, cache_folder, at
     assert survivors(raw(path).shuffle()) == (expected, [])
 
 
-def test_offsets_removed_while_in_use_are_an_error_and_then_rebuilt(path, monkeypatch, cache_folder):
+def test_offsets_removed_while_in_use_are_rebuilt(path, monkeypatch, cache_folder):
     monkeypatch.setattr(index, "IN_MEMORY_BYTES", 0)
     dataset = raw(path).shuffle()
-    expected = read(dataset)
+    expected = list(dataset.loader())
     shutil.rmtree(cache_folder / "indexes")
-    assert isinstance(until_error(dataset.ignore_errors())[1], stoker.StorageError)
-    assert shuffled(path) == expected
+    assert list(dataset.loader()) == expected
+    assert len(list(cache_folder.rglob("*.index"))) == 1
 
 
 @pytest.mark.parametrize("order", [lambda ds: ds, lambda ds: ds.shuffle(), lambda ds: ds.shuffle(20)])

@@ -1,7 +1,8 @@
 """Builds, keeps and loads the offsets of each file's records.
 
-An index file is `_HEADER`, then `count + 1` little-endian int64 offsets, or none if every record takes
-`stride` bytes. A stretch of damage is one entry, whose read reports it.
+An index file is `_HEADER`, then pages of offsets, or none if every record takes `stride` bytes. Each page
+has its own checksum, so that a rank need read only the pages of its own records.
+A stretch of damage is one entry, whose read reports it.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import os
 import struct
+import threading
 import warnings
 import zlib
 from collections.abc import Callable
@@ -26,8 +28,10 @@ from stoker.storage.cache_folder import cache_folder
 
 MAGIC = b"STOKERIX"
 VERSION = 1
-# Magic, version, CRC-32 of the offsets, count, stride, the data's stamp (four words), CRC32C of all that.
+# Magic, version, CRC-32 of the pages, count, stride, the data's stamp (four words), CRC32C of all that.
 _HEADER = struct.Struct("<8sIIqq4QI4x")
+_PAGE_RECORDS = _native.PAGE_RECORDS
+_PAGE_WORDS = _PAGE_RECORDS + 2
 # Offsets beyond this many bytes stay in their index files, and are read as they are needed.
 IN_MEMORY_BYTES = 16 << 20
 
@@ -43,24 +47,57 @@ class _Entry(NamedTuple):
     stored_at: int = _HEADER.size
 
 
+def serialised(offsets: Array, stamp: tuple[int, ...]) -> tuple[_Entry, bytes]:
+    """The index of a file whose records start at these offsets, the last of which is its size."""
+    sizes = np.diff(offsets)
+    stride = int(sizes[0]) if (sizes == sizes[0]).all() else 0
+    body = b"" if stride else _pages(offsets)
+    fields = (MAGIC, VERSION, zlib.crc32(body), len(sizes), stride, *stamp)
+    header = _HEADER.pack(*fields, _native.crc32c(_HEADER.pack(*fields, 0)[:-8]))
+    return _Entry(len(sizes), int(offsets[-1]), stride, body or None), header + body
+
+
+def _pages(offsets: Array) -> bytes:
+    """Each has where its records start, where the last ends, and the CRC32C of that plus the page's number."""
+    firsts = np.arange(0, len(offsets) - 1, _PAGE_RECORDS)
+    pages = offsets.take(firsts[:, None] + np.arange(_PAGE_WORDS), mode="clip")
+    pages[:, -1] = [_native.crc32c(page[:-1]) + number for number, page in enumerate(pages)]
+    return pages.tobytes()
+
+
 class RecordIndex:
     def __init__(self, files: RecordFiles, folder: str | None, check: Callable[[], None]) -> None:
-        self._files, self._folder, self._check = files, folder, check
+        self._files, self._folder = files, folder
         self._home = folder or cache_folder("indexes")
         self._room = IN_MEMORY_BYTES
         self._warned = False
-        entries = [self._entry(number) for number in range(len(files.paths))]
-        self.counts = [entry.records for entry in entries]
-        self.count = sum(self.counts)
-        self._native = _native.Index(entries)
+        self._entries = [self._entry(number, check) for number in range(len(files.paths))]
+        self.count = sum(entry.records for entry in self._entries)
+        self._native = _native.Index(self._entries)
+        self._mending = threading.Lock()
 
     def locate(self, tags: Array) -> Spans:
         """Turns positions into source ids, in place, and returns where those records lie."""
         spans = np.empty((len(tags), 4), np.int64)
-        number = self._native.locate(tags, spans)
-        if number >= 0:
-            raise self.discard(number)
+        mended: set[int] = set()
+        while (number := self._native.locate(tags, spans)) >= 0:
+            if number in mended:
+                raise self.discard(number)
+            mended.add(number)
+            self._mend(number)
         return Spans(spans, [])
+
+    def _mend(self, number: int) -> None:
+        """For stored offsets that are damaged or gone. Another process may have built them again already."""
+        with self._mending:
+            old, (path, stamp) = self._entries[number], self._identify(number)
+            entry = self._load(path, stamp, old.size)
+            if entry is None or entry == old:
+                entry = self._build(number, path, stamp, old.size, lambda: None)
+            if entry.records != old.records:
+                raise self.discard(number)
+            self._entries[number] = entry
+            self._native = _native.Index(self._entries)
 
     def discard(self, number: int) -> StorageError:
         """Removes a file's index, which has turned out to be wrong, and gives the error that says so."""
@@ -86,13 +123,13 @@ class RecordIndex:
             stamp = (version.size, key, 0, 0)
         return os.path.join(self._home, f"{os.path.basename(path)[:50]}.{key:016x}.index"), stamp
 
-    def _entry(self, number: int) -> _Entry:
-        self._check()
+    def _entry(self, number: int, check: Callable[[], None]) -> _Entry:
+        check()
         size = self._files.versions[number].size
         if not size:
             return _Entry(0, 0)
         path, stamp = self._identify(number)
-        entry = self._load(path, stamp, size) or self._build(number, path, stamp, size)
+        entry = self._load(path, stamp, size) or self._build(number, path, stamp, size, check)
         self._room -= len(entry.offsets or b"")
         return entry
 
@@ -106,37 +143,29 @@ class RecordIndex:
                 if stride:
                     return _Entry(count, size, stride)
                 status = os.fstat(file.fileno())
-                if status.st_size != _HEADER.size + 8 * (count + 1):
+                if status.st_size != _HEADER.size + 8 * _PAGE_WORDS * -(-count // _PAGE_RECORDS):
                     return None
                 if status.st_size <= self._room:
                     offsets = file.readall()
                     return _Entry(count, size, offsets=offsets) if zlib.crc32(offsets) == offsets_crc else None
-                found = 0
-                while piece := file.read(1 << 20):
-                    self._check()
-                    found = zlib.crc32(piece, found)
-                stored = (os.fsencode(path), status.st_size, status.st_mtime_ns)
-                return _Entry(count, size, stored=stored) if found == offsets_crc else None
+                return _Entry(count, size, stored=(os.fsencode(path), status.st_size, status.st_mtime_ns))
         except (OSError, struct.error):
             return None
 
-    def _build(self, number: int, path: str, stamp: tuple[int, ...], size: int) -> _Entry:
+    def _build(self, number: int, path: str, stamp: tuple[int, ...], size: int, check: Callable[[], None]) -> _Entry:
         if compression := self._files.compression(number):
             raise PipelineError(
                 f"Random access needs plain files, but {self._files.paths[number]} is compressed with "
                 f"{compression}. Decompress it, pass buffer_size= to shuffle(), or cache() first."
             )
-        frames, starts = open_frames(self._files, number, None, lap=0, guess=False, check=self._check), []
+        frames, starts = open_frames(self._files, number, None, lap=0, guess=False, check=check), []
         while chunk := frames.read(1 << 14):
             assert isinstance(chunk.block, Spans)
             starts.append(chunk.block.spans[:, OFFSET].copy())
         offsets = np.concatenate([*starts, [size]])
-        sizes = np.diff(offsets)
-        stride = int(sizes[0]) if (sizes == sizes[0]).all() else 0
-        body = b"" if stride else offsets.tobytes()
-        fields = (MAGIC, VERSION, zlib.crc32(body), len(sizes), stride, *stamp)
-        self._save(path, _HEADER.pack(*fields, _native.crc32c(_HEADER.pack(*fields, 0)[:-8])) + body)
-        return self._load(path, stamp, size) or _Entry(len(sizes), size, stride, body or None)
+        entry, data = serialised(offsets, stamp)
+        self._save(path, data)
+        return self._load(path, stamp, size) or entry
 
     def _save(self, path: str, data: bytes) -> None:
         try:

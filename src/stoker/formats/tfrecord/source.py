@@ -96,8 +96,9 @@ class TFRecords(Node):
 
     def obstacle(self) -> str | None:
         # Only the first few files, since each costs a read. Building the index checks the others.
-        files = self.data.current().files
-        for number in range(min(len(files.paths), 32)):
+        paths = self.data.files.paths[:32]
+        files = RecordFiles(paths, [version_of(path) for path in paths])
+        for number in range(len(paths)):
             if compression := files.compression(number):
                 return f"{files.paths[number]} is compressed with {compression}"
         return None
