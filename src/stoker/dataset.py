@@ -30,9 +30,7 @@ from stoker.operators.pack import Documents, Pack
 from stoker.operators.padding import Padding
 from stoker.operators.selection import Fraction, Sample, Urn, is_part, part_by_key, part_of
 from stoker.operators.window import Window
-from stoker.plan.explain import explain
 from stoker.plan.node import Epochs, Node, count_upstream, rewritten
-from stoker.plan.passes import plan
 from stoker.plan.positions import chain_label
 from stoker.plan.stage import Apply
 from stoker.plan.step import Overrides, Step
@@ -148,7 +146,7 @@ class Dataset:
                 f"shuffle() needs random access, but {obstacle}. Pass buffer_size= to shuffle through a buffer, "
                 "shuffle before that point, or cache() first."
             )
-        return Dataset(FullShuffle((self._node.indexed(),), seed, key, reshuffle))
+        return Dataset(FullShuffle((self._node.unordered().indexed(),), seed, key, reshuffle))
 
     def repeat(self, count: int | None = None) -> Dataset:
         """Goes through the data `count` times, or for ever. Each pass is shuffled anew."""
@@ -376,7 +374,7 @@ class Dataset:
 
     def explain(self) -> str:
         """How the pipeline will run, as text."""
-        return explain(self._node, plan(self._node), new_resources(Settings()))
+        return Loader(self._node, Settings()).explain()
 
     def __repr__(self) -> str:
         return f"<stoker.Dataset {chain_label(self._node)}>"

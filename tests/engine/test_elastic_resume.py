@@ -13,7 +13,7 @@ from programs import build, loader_of, number, random_program, random_settings, 
 
 import stoker
 
-pytestmark = pytest.mark.filterwarnings("ignore:(There are fewer files|The split cannot be pushed)")
+pytestmark = pytest.mark.filterwarnings("ignore:(There are fewer files|The split cannot be pushed|.* fewer elements)")
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """Ranks get disjoint rows that add up to the whole, and none does another's work."""
 
+import itertools
 import json
 import os
 import re
@@ -37,9 +38,8 @@ DISORDERLY_RANK = """
     seen = {}
     for kind, paths in {"folder": folder, "glob": folder + "/*", "set": set(listed), "list": listed}.items():
         for name, order in orders.items():
-            if (kind, name) != ("list", "full"):  # A list's order defines the positions that are permuted.
-                records = order(stoker.read_tfrecord(paths, {"n": stoker.Fixed("int64")})).distribute()
-                seen[f"{kind}, {name}"] = [int(record["n"]) for record in records]
+            records = order(stoker.read_tfrecord(paths, {"n": stoker.Fixed("int64")})).distribute()
+            seen[f"{kind}, {name}"] = [int(record["n"]) for record in records]
     print(json.dumps(seen))
 """
 
@@ -52,7 +52,7 @@ def test_ranks_with_different_listing_orders_and_hash_seeds_are_disjoint_and_com
         done = run_script(DISORDERLY_RANK, tmp_path, env=os.environ | launch)
         assert (done.returncode, done.stderr) == (0, "")
         seen.append(json.loads(done.stdout))
-    assert len(seen[0]) == 11
+    assert len(seen[0]) == 12
     for case in seen[0]:
         assert joined(own[case] for own in seen) == list(range(71)), case
         assert all(own[case] for own in seen), case
@@ -148,3 +148,48 @@ def test_explain_shows_where_the_split_is_made(tmp_path):
     assert counted.index("distribute(1, 3)") < counted.index("map(") < counted.index("6 rows on each rank")
     assert "agree with the other ranks" in plan_of(stream.distribute(1, 3, even="drop"))
     assert "a stride of the whole stream" in plan_of(stoker.from_generator(lambda: range(9)).distribute(1, 3))
+
+
+def test_ranks_resume_on_data_whose_folders_now_sort_the_other_way(tmp_path):
+    def loader(folders, rank):
+        paths = [tmp_path / folders[0] / "a", tmp_path / folders[1] / "b"]
+        return stoker.read_tfrecord(paths, {"n": stoker.Fixed("int64")}).distribute(rank, 2).loader()
+
+    stoker.write_tfrecord(({"n": n} for n in range(50)), tmp_path / "x" / "a")
+    stoker.write_tfrecord(({"n": n} for n in range(50, 100)), tmp_path / "y" / "b")
+    loaders = [loader("xy", rank) for rank in range(2)]
+    seen = [*itertools.islice(loaders[0], 30), *itertools.islice(loaders[1], 10)]
+    states = [own.state_dict() for own in loaders]
+    (tmp_path / "x").rename(tmp_path / "z")
+    for rank in range(2):
+        with loader("zy", rank) as resumed:
+            resumed.load_state_dict(states[rank])
+            seen += resumed
+    assert sorted(record["n"] for record in seen) == list(range(100))
+
+
+def test_ranks_that_would_get_nothing_are_not_left_to_hang(tmp_path):
+    write_files(tmp_path, [5, 5])
+    records = stoker.list_files(tmp_path).interleave(stoker.read_tfrecord)
+    with pytest.warns(UserWarning, match=r"fewer elements \(2\) than there are ranks"):
+        endless = records.repeat().distribute(0, 4, even="drop")
+    for dataset in (endless, stoker.range(3).distribute(0, 4, even="pad").repeat()):
+        with pytest.raises(stoker.PipelineError, match="some ranks get none"):
+            next(iter(dataset))
+
+
+def test_zip_refuses_sides_that_were_each_split_by_file(tmp_path):
+    write_files(tmp_path, [5, 5])
+    side = stoker.read_tfrecord(tmp_path).distribute(0, 2)
+    with pytest.raises(stoker.PipelineError, match="matching ones"):
+        stoker.zip(side, side)
+
+
+def test_a_shard_within_a_ranks_stream_refuses_another_world_size():
+    def loader(rank, world):
+        return stoker.range(99).distribute(rank, world).filter(bool).shard(2, 0).loader()
+
+    loaders = [loader(rank, 2) for rank in range(2)]
+    assert [next(iter(own)) for own in loaders] == [2, 1]
+    with pytest.raises(stoker.StateError, match="Resume on 2 ranks"):
+        loader(0, 3).load_state_dict([own.state_dict() for own in loaders])

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import heapq
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from stoker import _native
 from stoker.runtime import numbers
-from stoker.runtime.chunk import DONE, ORDINAL, Chunk, State, new_tags
-from stoker.runtime.cursor import Chain, Cursor, RoundRobin
+from stoker.runtime.chunk import DONE, ORDINAL, State, new_tags
+from stoker.runtime.cursor import Chain, Cursor, Labelled, RoundRobin
 from stoker.runtime.shares import Dealt, Share, Striding, inputs_of
 
 _MOST_LANES = 16
@@ -37,20 +38,20 @@ class _Work(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Splits:
-    names: Sequence[str]
+    by_name: Sequence[int]  # an order of the splits on which all ranks agree, however each has listed them
     size_left: Callable[[int, State | None], int]  # about how many bytes of a split lie after a state
     mix_seed: tuple[int, bool] | None
     lap: int
 
     def open(self, open_split: OpenSplit, share: Share | None, state: State | None) -> Cursor:
         if share is None:
-            return self._read(_Work(dict.fromkeys(range(len(self.names)))), open_split, state)
+            return self._read(_Work(dict.fromkeys(range(len(self.by_name)))), open_split, state)
         dealt = state and state["work"]
         work = _Work.of(dealt) if dealt else self._deal(self._everything(), share.world)[share.rank]
         inner = state and state["input"]
-        if work.shared:
-            return _WithWork(Striding(lambda saved: self._read(work, open_split, saved), share, inner), dealt)
-        return _WithWork(self._read(work, open_split, inner), dealt)
+        read = functools.partial(self._read, work, open_split)
+        # A state names only work that was dealt on resuming. That of a fresh pass can be worked out again.
+        return Labelled(Striding(read, share, inner) if work.shared else read(inner), work=dealt)
 
     def reshare(self, states: Sequence[State | None], share: Share) -> Dealt:
         first = self._deal(self._everything(), len(states))
@@ -64,8 +65,7 @@ class Splits:
         return Dealt({"work": self._deal(left, share.world)[share.rank].saved(), "input": None})
 
     def _everything(self) -> dict[int, State | None]:
-        # By name, so that ranks which were given the same files in different orders still agree.
-        return dict.fromkeys(sorted(range(len(self.names)), key=self.names.__getitem__))
+        return dict.fromkeys(self.by_name)
 
     def _deal(self, starts: dict[int, State | None], world: int) -> list[_Work]:
         """Gives each split to the rank with the fewest bytes so far."""
@@ -89,7 +89,9 @@ class Splits:
 
     def _lanes(self, work: _Work) -> list[list[int]]:
         """For a shuffle, splits come in random order, and a row from each of several in turn."""
-        order = self._ordered(sorted(work.starts, key=self.names.__getitem__) if work.shared else sorted(work.starts))
+        order = self._ordered(
+            [split for split in self.by_name if split in work.starts] if work.shared else sorted(work.starts)
+        )
         if self.mix_seed is None or len(order) < 2:
             return [order]
         # As many lanes as get nearly equal shares, so that the epoch does not end on one file alone.
@@ -120,16 +122,3 @@ class Splits:
             current, *later = lanes[lane][chain["part"] :]
             left |= {current: chain["input"]} | {split: work.starts[split] for split in later}
         return left
-
-
-class _WithWork(Cursor):
-    """Adds to each state the work that was dealt on resuming. That of a fresh pass can be worked out again."""
-
-    def __init__(self, source: Cursor, work: State | None) -> None:
-        self._source, self._work = source, work
-
-    def _next(self, most: int) -> Chunk | None:
-        if chunk := self._source.read(most):
-            work, inner = self._work, chunk.trail
-            chunk.trail = lambda mark: {"work": work, "input": inner(mark)}
-        return chunk

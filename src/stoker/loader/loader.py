@@ -59,7 +59,7 @@ class Loader:
     """
 
     def __init__(self, root: Node, settings: Settings) -> None:
-        self._written = self._root = root
+        self._root = root
         self._resources = new_resources(settings)
         self._plan: Node | None = None
         self._signature: list[str] = []
@@ -138,7 +138,8 @@ class Loader:
 
     def explain(self) -> str:
         """The plan, with what each stage has cost so far."""
-        return explain(self._written, self._plan or self._planned(), self._resources)
+        planned = self._plan or self._planned()
+        return explain(self._root, planned, self._resources)
 
     def close(self) -> None:
         """Stops every pass. It may be called from any thread, and again."""

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from stoker.errors import PipelineError, StateError, whole_number
 from stoker.machine import ranks
 from stoker.operators.even import evened, has_mask
+from stoker.operators.expand import Expand
 from stoker.operators.generator import FromGenerator
 from stoker.operators.order import Slice
 from stoker.plan.node import Hints, Node, Scope, frozen
-from stoker.runtime.chunk import ORDINAL, SPLIT, Chunk, State
+from stoker.runtime.chunk import ENDLESS, ORDINAL, SPLIT, Chunk, State
 from stoker.runtime.cursor import Cursor
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context
@@ -85,9 +86,22 @@ class Distribute(Node):
                     f"The split cannot be pushed past {node.parent.label()}, so every rank runs all that is "
                     "before it and keeps a stride of the result. Call distribute() earlier."
                 )
+            if isinstance(node, Expand) and node.share and (count := _count(node.parent)) < node.share.world:
+                return (
+                    f"{node.stage} is given fewer elements ({count}) than there are ranks, so some ranks get nothing. "
+                    "Give all the files to the reader itself, which can share a file between ranks."
+                )
             if reason := node.shared_splits():
                 return reason
         return None
+
+
+def _count(node: Node) -> int:
+    """The rows of all ranks together, or ENDLESS where that is unknown or would take an index."""
+    if any(source.reads_data for source in node.walk()):
+        return ENDLESS
+    length = node.for_rank(Share(0, 1)).length()
+    return ENDLESS if length is None else length
 
 
 def _push(node: Node, share: Share, pads: bool) -> Node:

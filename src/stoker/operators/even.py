@@ -38,6 +38,7 @@ def evened(root: Node, even: str) -> Node:
         path = []
     rows = path[-1].parent if path else root
     if rows.endless or root.endless:
+        _refuse_empty_shares(root, even)
         return root
     if even == "pad" and has_mask(rows):
         raise PipelineError(
@@ -50,6 +51,18 @@ def evened(root: Node, even: str) -> Node:
     for node in reversed(path):
         rows = node.over(rows)
     return rows if counted else Agree((rows,), even)
+
+
+def _refuse_empty_shares(root: Node, even: str) -> None:
+    """A rank with nothing to repeat would end at once, and leave the others waiting for it."""
+    for node in root.walk():
+        if node.share and node.parents and not node.parent.share and node.picks_positions:
+            length = node.parent.length()
+            if length and length < node.share.world:
+                raise PipelineError(
+                    f"even={even!r} cannot give {node.share.world} ranks equal steps: only {length} elements are "
+                    "shared out before repeat(), so some ranks get none. Call repeat() straight after the source."
+                )
 
 
 def _steps(even: str, counts: Array) -> int:

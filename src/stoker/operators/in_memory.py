@@ -91,6 +91,9 @@ class ListFiles(Table):
         names = os.fsencode("/".join(map(os.path.basename, self.paths)))
         return f"list_files({self.count} files, names {zlib.crc32(names):08x})"
 
+    def unordered(self) -> Node:
+        return dataclasses.replace(self, paths=np.sort(self.paths))
+
     def describe(self, split: int, ordinal: int) -> str:
         return f"element {ordinal} of list_files, {self.paths[ordinal]}"
 

@@ -184,6 +184,11 @@ class Node:
         """This node with random access, where that takes an index."""
         return self.over(*(parent.indexed() for parent in self.parents))
 
+    def unordered(self) -> Node:
+        """The same rows in any order, for a full shuffle. A source picks one on which ranks agree even if each
+        has listed its files differently."""
+        return self.over(self.parent.unordered()) if self.row_by_row else self
+
     def hinted(self, hints: Hints) -> tuple[Node, Hints]:
         """This node once it has acted on the hints, and the hints for its parents."""
         return self, Hints()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import stat
 import zlib
@@ -44,6 +45,12 @@ class Files:
         self.versions = versions
         listed = zip(paths, versions, strict=True)
         self.native = _native.Files([(os.fsencode(path), v.size, v.modified_ns) for path, v in listed])
+
+    @functools.cached_property
+    def by_name(self) -> list[int]:
+        """The files in an order that depends neither on how they were listed nor on their folder."""
+        keys = [(os.path.basename(path), v.size) for path, v in zip(self.paths, self.versions, strict=True)]
+        return sorted(range(len(keys)), key=keys.__getitem__)
 
     def read(self, number: int, offset: int, size: int) -> bytes:
         """Comes back short only at the end of the file."""

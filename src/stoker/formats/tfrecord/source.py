@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import os
 import threading
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -49,6 +50,13 @@ class _Data:
             self._newer = _Data(list(self.files.paths), versions, self._folder)
         return self._newer
 
+    @functools.cached_property
+    def by_name(self) -> _Data:
+        files, order = self.files, self.files.by_name
+        if order == sorted(order):
+            return self
+        return _Data([files.paths[n] for n in order], [files.versions[n] for n in order], self._folder)
+
     def index(self, check: Callable[[], None] = lambda: None) -> RecordIndex:
         if self._index is None:
             with self._lock:
@@ -81,7 +89,8 @@ class TFRecords(Node):
 
     def signature(self, rows_pinned: bool) -> str | None:
         files = self.data.files
-        how = (", mixed" if self.mix_seed else "") + (", distributed" if self.own else "")
+        order = zlib.crc32(repr(files.by_name).encode()) if self.own else 0
+        how = (", mixed" if self.mix_seed else "") + (f", distributed in order {order:08x}" if self.own else "")
         return f"read_tfrecord({len(files.paths)} files, {files.fingerprint()}{how})"
 
     def describe(self, split: int, ordinal: int) -> str:
@@ -96,7 +105,7 @@ class TFRecords(Node):
 
     def obstacle(self) -> str | None:
         # Only the first few files, since each costs a read. Building the index checks the others.
-        paths = self.data.files.paths[:32]
+        paths = self.data.files.paths[: 0 if self.uses_index else 32]
         files = RecordFiles(paths, [version_of(path) for path in paths])
         for number in range(len(paths)):
             if compression := files.compression(number):
@@ -118,6 +127,9 @@ class TFRecords(Node):
     def pinned(self) -> Node:
         data = self.data.current()
         return self if data is self.data else dataclasses.replace(self, data=data)
+
+    def unordered(self) -> Node:
+        return dataclasses.replace(self, data=self.data.by_name)
 
     def indexed(self) -> Node:
         return self if self.uses_index else dataclasses.replace(self, uses_index=True)
@@ -177,7 +189,7 @@ class Frames(Node):
 
     def _splits(self, lap: int) -> Splits:
         files = self.source.data.files
-        return Splits(files.paths, functools.partial(bytes_left, files), self.source.mix_seed, lap)
+        return Splits(files.by_name, functools.partial(bytes_left, files), self.source.mix_seed, lap)
 
     def reshare(self, states: Sequence[State | None], share: Share, lap: int) -> Dealt:
         return self._splits(lap).reshare(states, share)
