@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import heapq
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from stoker import _native
 from stoker.runtime import numbers
 from stoker.runtime.chunk import DONE, ORDINAL, State, new_tags
 from stoker.runtime.cursor import Chain, Cursor, Labelled, RoundRobin
+from stoker.runtime.frozen import frozen
 from stoker.runtime.shares import Dealt, Share, Striding, inputs_of
 
 _MOST_LANES = 16
@@ -36,7 +36,7 @@ class _Work(NamedTuple):
         return _Work(starts | dict(saved["begun"]), saved["shared"])
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Splits:
     by_name: Sequence[int]  # an order of the splits on which all ranks agree, however each has listed them
     size_left: Callable[[int, State | None], int]  # about how many bytes of a split lie after a state

@@ -14,10 +14,11 @@ from stoker import _native
 from stoker.operators.holding import Holder, reread
 from stoker.operators.order import shuffle_label
 from stoker.operators.shelf import Shelf
-from stoker.plan.node import Epochs, Hints, Node, Scope, frozen
+from stoker.plan.node import Epochs, Hints, Node, Scope
 from stoker.runtime import numbers
 from stoker.runtime.chunk import DONE, ENDLESS, MARK, ORDINAL, Chunk, JoinedTrail, State, Trail, new_tags
 from stoker.runtime.cursor import Cursor, Wanted
+from stoker.runtime.frozen import frozen
 from stoker.runtime.ragged import Array
 
 

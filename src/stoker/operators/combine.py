@@ -9,10 +9,11 @@ import numpy as np
 
 from stoker import _native
 from stoker.operators.order import count_rows
-from stoker.plan.node import Hints, Node, Scope, frozen
+from stoker.plan.node import Hints, Node, Scope
 from stoker.runtime import nests
 from stoker.runtime.chunk import ENDLESS, ORDINAL, SPLIT, Block, Chunk, Columns, Failure, Rows, State, Trail, gather_by
 from stoker.runtime.cursor import Chain, Cursor
+from stoker.runtime.frozen import frozen
 from stoker.runtime.lane import After, Lane
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context

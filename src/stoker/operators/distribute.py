@@ -12,9 +12,10 @@ from stoker.operators.even import evened, has_mask
 from stoker.operators.expand import Expand
 from stoker.operators.generator import FromGenerator
 from stoker.operators.order import Slice
-from stoker.plan.node import Hints, Node, Scope, frozen
+from stoker.plan.node import Hints, Node, Scope
 from stoker.runtime.chunk import ENDLESS, ORDINAL, SPLIT, Chunk, State
 from stoker.runtime.cursor import Cursor
+from stoker.runtime.frozen import frozen
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context
 from stoker.runtime.shares import Dealt, Share, Striding

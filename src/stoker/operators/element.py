@@ -11,11 +11,12 @@ import numpy as np
 
 from stoker import _native
 from stoker.operators.calling import Function, call_each, name_of, unpacking
-from stoker.plan.node import Epochs, Node, frozen, rewritten
+from stoker.plan.node import Epochs, Node, rewritten
 from stoker.plan.stage import Apply
 from stoker.plan.step import Overrides, Step, Work
 from stoker.runtime import exclusive
 from stoker.runtime.chunk import PADDING, SPLIT, Chunk
+from stoker.runtime.frozen import frozen
 from stoker.runtime.run import Context
 
 

@@ -13,11 +13,12 @@ from stoker.machine import ranks
 from stoker.operators.group import Batch
 from stoker.operators.ignore import IgnoreErrors
 from stoker.operators.order import Repeat, Slice
-from stoker.plan.node import Hints, Node, Scope, frozen
+from stoker.plan.node import Hints, Node, Scope
 from stoker.plan.stage import Apply, Stage
 from stoker.runtime import nests
 from stoker.runtime.chunk import ENDLESS, PADDING, SPLIT, Chunk, Rows, State, Trail
 from stoker.runtime.cursor import Cursor, state_after
+from stoker.runtime.frozen import frozen
 from stoker.runtime.ragged import Array
 from stoker.runtime.shares import Dealt, Share, inputs_of
 

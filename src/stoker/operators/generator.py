@@ -9,10 +9,11 @@ from typing import Any
 
 from stoker.errors import StateError
 from stoker.operators.calling import name_of
-from stoker.plan.node import Node, Scope, frozen
+from stoker.plan.node import Node, Scope
 from stoker.runtime import nests
 from stoker.runtime.chunk import Chunk, Rows, State, new_tags, position_trail
 from stoker.runtime.cursor import Cursor
+from stoker.runtime.frozen import frozen
 from stoker.runtime.lifetime import Lifetime, Signal
 
 _END = object()

@@ -15,7 +15,7 @@ from stoker.operators.calling import call_each
 from stoker.operators.collate import collate, pack_numbers
 from stoker.operators.element import UserFunction
 from stoker.operators.padding import Padding
-from stoker.plan.node import Hints, Node, Scope, frozen
+from stoker.plan.node import Hints, Node, Scope
 from stoker.plan.stage import Stage
 from stoker.plan.step import Step, Work, run_step
 from stoker.runtime.chunk import (
@@ -33,6 +33,7 @@ from stoker.runtime.chunk import (
     Trail,
 )
 from stoker.runtime.cursor import Cursor, state_after
+from stoker.runtime.frozen import frozen
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context
 from stoker.runtime.shares import Dealt, Share

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stoker.plan.node import Hints, Node, Scope, frozen
+from stoker.plan.node import Hints, Node, Scope
 from stoker.runtime.chunk import PADDING, SPLIT, Chunk, State, Trail
 from stoker.runtime.cursor import Cursor, Wanted
+from stoker.runtime.frozen import frozen
 from stoker.runtime.shares import Dealt, Share, furthest, inputs_of
 
 

@@ -12,9 +12,10 @@ import numpy as np
 from stoker.errors import DataError, PipelineError
 from stoker.operators.calling import call_each
 from stoker.operators.collate import as_array, exact_array
-from stoker.plan.node import Node, frozen
+from stoker.plan.node import Node
 from stoker.runtime import exclusive, memory, nests
 from stoker.runtime.chunk import ORDINAL, Chunk, Columns, Integers
+from stoker.runtime.frozen import frozen
 from stoker.runtime.ragged import Array, RaggedArray
 from stoker.runtime.run import Context
 

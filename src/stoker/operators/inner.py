@@ -13,13 +13,14 @@ from stoker.errors import DataError, PipelineError, StateError
 from stoker.operators.calling import call_each, failure_for
 from stoker.operators.collate import as_array
 from stoker.operators.element import Map
-from stoker.plan.node import Node, Scope, frozen
+from stoker.plan.node import Node, Scope
 from stoker.plan.passes import plan
 from stoker.plan.signature import signature_of
 from stoker.plan.step import Step
 from stoker.runtime import nests
 from stoker.runtime.chunk import Block, Chunk, Columns, Failure, Rows, State, new_tags, position_trail
 from stoker.runtime.cursor import Cursor, Labelled
+from stoker.runtime.frozen import frozen
 from stoker.runtime.ragged import RaggedArray
 from stoker.runtime.run import Context
 

@@ -9,9 +9,10 @@ import numpy as np
 from stoker import _native
 from stoker.operators.combine import Merge
 from stoker.operators.schedule import Schedule
-from stoker.plan.node import Scope, frozen
+from stoker.plan.node import Scope
 from stoker.runtime.chunk import ENDLESS, ORDINAL, Chunk, State, Trail
 from stoker.runtime.cursor import Cursor
+from stoker.runtime.frozen import frozen
 from stoker.runtime.lane import After
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context

@@ -10,9 +10,10 @@ import numpy as np
 
 from stoker import _native
 from stoker.errors import StateError
-from stoker.plan.node import Epochs, Hints, Node, Scope, frozen
+from stoker.plan.node import Epochs, Hints, Node, Scope
 from stoker.runtime.chunk import ENDLESS, ORDINAL, Chunk, State, Trail
 from stoker.runtime.cursor import Chain, Cursor
+from stoker.runtime.frozen import frozen
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context
 from stoker.runtime.shares import Dealt, Share, furthest, inputs_of, reshare_chain

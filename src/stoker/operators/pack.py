@@ -13,11 +13,12 @@ from stoker.errors import DataError
 from stoker.operators.calling import call_each
 from stoker.operators.collate import as_array
 from stoker.operators.holding import Holder
-from stoker.plan.node import Hints, Node, Scope, frozen
+from stoker.plan.node import Hints, Node, Scope
 from stoker.plan.step import Step
 from stoker.runtime import nests, numbers, ragged
 from stoker.runtime.chunk import Block, Chunk, Columns, Rows, State, Trail, add_sub_index
 from stoker.runtime.cursor import Cursor, state_after
+from stoker.runtime.frozen import frozen
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context
 

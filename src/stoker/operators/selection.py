@@ -18,11 +18,12 @@ from stoker.operators.element import Filter, UserFunction
 from stoker.operators.ignore import IgnoreErrors
 from stoker.operators.inner import Open
 from stoker.operators.order import FullShuffle, Reorder, Repeat
-from stoker.plan.node import Epochs, Node, Scope, frozen, rewritten
+from stoker.plan.node import Epochs, Node, Scope, rewritten
 from stoker.plan.stage import Apply
 from stoker.plan.step import Overrides, Step, Work
 from stoker.runtime import nests
 from stoker.runtime.chunk import LAP, ORDINAL, Chunk
+from stoker.runtime.frozen import frozen
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context
 
@@ -107,7 +108,7 @@ class Sample(Reorder):
         return self.parent.gather(tags, context)
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Fraction:
     """The part of [0, 1) that one dataset of a split gets."""
 

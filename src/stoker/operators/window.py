@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from stoker.operators.group import Batch, grouped
-from stoker.plan.node import Scope, frozen
+from stoker.plan.node import Scope
 from stoker.runtime.chunk import ENDLESS, Chunk, State, Trail
 from stoker.runtime.cursor import Cursor, state_after
+from stoker.runtime.frozen import frozen
 from stoker.runtime.ragged import Array
 from stoker.runtime.shares import Dealt, Share, inputs_of
 

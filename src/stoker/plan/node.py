@@ -4,24 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from stoker.runtime.chunk import DONE, SPLIT, Chunk, State, gather_by
 from stoker.runtime.cursor import Cursor, Empty, Only, Wanted
+from stoker.runtime.frozen import frozen
 from stoker.runtime.lifetime import Lifetime
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context, Resources
 from stoker.runtime.shares import Dealt, Share
-
-T = TypeVar("T")
-
-
-@dataclass_transform(frozen_default=True, eq_default=False)
-def frozen(cls: type[T]) -> type[T]:
-    """Parts of a plan never change, and are compared by identity: they hold users' functions and arrays."""
-    return dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
 
 
 class Epochs:
@@ -31,7 +24,7 @@ class Epochs:
         self.next = 0
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Hints:
     """What the operators after a node would like of it."""
 
@@ -40,7 +33,7 @@ class Hints:
     drop_errors: Callable[[Node], Node] | None = None  # apply this to rows before grouping them
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Scope:
     """Where a node is opened."""
 

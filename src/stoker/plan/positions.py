@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stoker.plan.node import Node, Scope, frozen
+from stoker.plan.node import Node, Scope
 from stoker.plan.signature import signature_of
 from stoker.plan.stage import Apply, Stage
 from stoker.plan.step import Overrides, Step, Work
 from stoker.runtime.chunk import ORDINAL, SPLIT, Block, Chunk, Index, State, Trail, new_tags, position_trail
 from stoker.runtime.cursor import Cursor
+from stoker.runtime.frozen import frozen
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context
 from stoker.runtime.shares import Dealt, Remainder, Share

@@ -6,10 +6,11 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 
-from stoker.plan.node import Epochs, Hints, Node, Scope, frozen
+from stoker.plan.node import Epochs, Hints, Node, Scope
 from stoker.plan.step import Overrides, Step, Work, run_step
 from stoker.runtime.chunk import Chunk, State
 from stoker.runtime.cursor import Cursor, Wanted
+from stoker.runtime.frozen import frozen
 from stoker.runtime.pace import Pace
 from stoker.runtime.parallel import Inline, Threaded
 from stoker.runtime.ragged import Array

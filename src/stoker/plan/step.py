@@ -6,8 +6,9 @@ import dataclasses
 import enum
 from typing import NamedTuple
 
-from stoker.plan.node import Epochs, Node, frozen
+from stoker.plan.node import Epochs, Node
 from stoker.runtime.chunk import ORDINAL, PADDING, SPLIT, Chunk
+from stoker.runtime.frozen import frozen
 from stoker.runtime.run import Context
 
 

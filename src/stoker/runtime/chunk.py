@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ import numpy as np
 
 from stoker import _native
 from stoker.runtime import nests, ragged
+from stoker.runtime.frozen import frozen
 from stoker.runtime.ragged import Array
 
 # The columns of a chunk's tags.
@@ -54,7 +54,7 @@ def position_trail(mark: int) -> State:
     return {"position": mark}
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Failure:
     """Why a row has no value. It travels in the row's place, so that errors arrive in element order."""
 
@@ -234,7 +234,7 @@ def gather_by(owners: Array, tags: Array, fetch: Callable[[int, Array], Chunk]) 
     return Chunk.join([fetch(owner, tags[rows]) for owner, rows in groups]).take(np.argsort(order))
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class JoinedTrail:
     """One trail for consecutive chunks, from the first mark and the trail of each. Its lists only ever grow."""
 

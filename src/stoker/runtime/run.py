@@ -7,13 +7,14 @@ import dataclasses
 
 from stoker import _native
 from stoker.runtime.chunk import Failure
+from stoker.runtime.frozen import frozen
 from stoker.runtime.lifetime import Lifetime
 from stoker.runtime.memory import Ledger
 from stoker.runtime.pace import Pace
 from stoker.runtime.statistics import Statistics
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Settings:
     """How to run a pipeline. None of it changes the output."""
 
@@ -65,7 +66,7 @@ class Resources:
         self.skipped.setdefault(key, Skipped(failure.error, failure.stage, failure.element, failure.spoiled))
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Context:
     """All that a task may use beside its chunk."""
 

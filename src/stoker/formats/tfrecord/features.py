@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 
 from stoker import _native
 from stoker.errors import PipelineError, whole_number
+from stoker.runtime.frozen import frozen
 
 BYTES = np.dtype(object)
 
@@ -104,7 +105,7 @@ class Steps:
 Leaf: TypeAlias = Fixed | Ragged | Raw
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Column:
     """Any kind of specification, in one form."""
 

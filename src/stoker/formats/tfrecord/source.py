@@ -17,11 +17,12 @@ from stoker.formats.tfrecord.files import RecordFiles
 from stoker.formats.tfrecord.framing import bytes_left, open_frames
 from stoker.formats.tfrecord.index import RecordIndex
 from stoker.formats.tfrecord.parsing import Parser
-from stoker.plan.node import Hints, Node, Scope, frozen
+from stoker.plan.node import Hints, Node, Scope
 from stoker.plan.stage import Stage
 from stoker.plan.step import Step, Work
 from stoker.runtime.chunk import Chunk, State
 from stoker.runtime.cursor import Cursor, Wanted
+from stoker.runtime.frozen import frozen
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context
 from stoker.runtime.shares import Dealt, Share
