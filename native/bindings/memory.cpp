@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "common.h"
+#include "segments.h"
 
 namespace stoker {
 namespace {
@@ -61,6 +62,17 @@ void join_into(nb::list parts, nb::handle out) {
   total < kWorthReleasing ? copy() : without_gil(copy);
 }
 
+void label(nb::handle ends, nb::handle cuts, nb::handle segment_ids, nb::handle positions) {
+  const View documents(ends), rows(cuts), ids(segment_ids, true), places(positions, true);
+  const size_t count = rows.count<int64_t>() - 1, cells = ids.count<int32_t>();
+  require(rows.count<int64_t>() > 1 && cells % count == 0 && places.count<int32_t>() == cells, "rows do not fit");
+  const auto fill = [&] {
+    label_segments(documents.as<int64_t>(), documents.count<int64_t>(), rows.as<int64_t>(), count, cells / count,
+                   ids.as<int32_t>(), places.as<int32_t>());
+  };
+  8 * cells < kWorthReleasing ? fill() : without_gil(fill);
+}
+
 }  // namespace
 
 void bind_memory(nb::module_& module) {
@@ -74,6 +86,7 @@ void bind_memory(nb::module_& module) {
   module.def("pack_numbers", pack_numbers);
   module.def("split_bytes", split_bytes);
   module.def("join_into", join_into);
+  module.def("label_segments", label);
 }
 
 }  // namespace stoker

@@ -15,7 +15,7 @@ from stoker.operators.collate import as_array
 from stoker.operators.holding import Holder
 from stoker.plan.node import Hints, Node, Scope
 from stoker.plan.step import Step
-from stoker.runtime import nests, numbers, ragged
+from stoker.runtime import memory, nests, numbers, ragged
 from stoker.runtime.chunk import Block, Chunk, Columns, Rows, State, Trail, add_sub_index
 from stoker.runtime.cursor import Cursor, state_after
 from stoker.runtime.frozen import frozen
@@ -155,24 +155,18 @@ class _Packing(Cursor):
         firsts, lasts = np.searchsorted(ends, cuts[:-1], "right"), np.searchsorted(ends, cuts[1:], "left")
         present = [document for document in documents[: lasts[-1] + 1] if len(document)]
         present[-1] = present[-1][: len(present[-1]) - (ends[lasts[-1]] - cuts[-1])]
-        # A segment is the part of one document that lies in one row.
-        starts = np.union1d(cuts, ends[: lasts[-1]])
-        lengths, rows = np.diff(starts), np.searchsorted(cuts, starts[:-1], "right") - 1
-        segments = np.arange(1, len(lengths) + 1) - np.searchsorted(starts, cuts[:-1])[rows]
-        columns = [
-            np.concatenate(present),
-            np.repeat(segments.astype(np.int32), lengths),
-            np.arange(cuts[-1], dtype=np.int32) - np.repeat(starts[:-1].astype(np.int32), lengths),
-        ]
         shape, dtypes = (len(firsts), size), {document.dtype for document in present}
         for dtype in dtypes:  # Now, and not when the last row of the epoch needs padding.
             ragged.check_padding(self._node.pad_value, np.empty(0, dtype))
-        if cuts[-1] < shape[0] * size:
-            real = np.arange(size) < np.diff(cuts)[:, None]
-            for number, column in enumerate(columns):
-                columns[number] = ragged.filled(shape, 0 if number else self._node.pad_value, column)
-                columns[number][real] = column
-        block: Block = Columns(_LAYOUT, [column.reshape(shape) for column in columns])
+        pool = self._scope.resources.ledger.pool
+        segment_ids, positions = (memory.empty(pool, shape, np.dtype(np.int32)) for _ in range(2))
+        _native.label_segments(ends, cuts, segment_ids, positions)
+        tokens = memory.empty(pool, (int(cuts[-1]),), np.result_type(*dtypes))
+        _native.join_into([np.ascontiguousarray(document, tokens.dtype) for document in present], tokens)
+        if len(tokens) < segment_ids.size:
+            tokens, real = ragged.filled(shape, self._node.pad_value, tokens), tokens
+            tokens[segment_ids > 0] = real
+        block: Block = Columns(_LAYOUT, [tokens.reshape(shape), segment_ids, positions])
         if len(dtypes) > 1:
             block = Rows(
                 [
@@ -181,9 +175,7 @@ class _Packing(Cursor):
                 ]
             )
         tags = chunk.tags[firsts]
-        add_sub_index(
-            tags, np.array([run.used_of(int(first), int(cut)) for first, cut in zip(firsts, cuts, strict=False)])
-        )
+        add_sub_index(tags, run.used_at_starts(firsts))
         return Chunk(block, tags)
 
     def _retyped(self, row: dict[str, Array], documents: list[Array]) -> dict[str, Array]:
@@ -207,20 +199,25 @@ class _Run(NamedTuple):
     trail: Trail
     failed: bool
 
-    def used_of(self, document: int, cut: int) -> int:
-        start = int(self.ends[document - 1]) if document else 0
-        return cut - start + self.used.get(int(self.marks[document]), 0)
+    def used_at_starts(self, documents: Array) -> Array:
+        """How far into its first document each row starts."""
+        starts = np.concatenate([[0], self.ends])[documents]
+        earlier = [self.used.get(mark, 0) for mark in self.marks[documents].tolist()]
+        return np.asarray(self.cuts[:-1] - starts + earlier)
 
     def after(self, rows: int) -> tuple[int, dict[int, int]]:
         """The documents that are used up after some rows, and how far into the others they go."""
         if not rows:
             return 0, self.used
-        done = len(self.ends) if self.failed else int(np.searchsorted(self.ends, self.cuts[rows], "left"))
-        if not self.failed and self.ends[done] == self.cuts[rows]:
-            done += 1
-            partial = {}
-        else:
-            partial = {} if self.failed else {int(self.marks[done]): self.used_of(done, int(self.cuts[rows]))}
+        done, partial = len(self.ends), {}
+        if not self.failed:
+            cut = int(self.cuts[rows])
+            done = int(np.searchsorted(self.ends, cut))
+            if self.ends[done] == cut:
+                done += 1
+            else:
+                mark = int(self.marks[done])
+                partial[mark] = self.used.get(mark, 0) + cut - (int(self.ends[done - 1]) if done else 0)
         gone = int(self.marks[done - 1]) if done else -1
         return done, {mark: used for mark, used in self.used.items() if mark > gone} | partial
 
