@@ -30,6 +30,7 @@ from stoker.runtime.run import Context
 _GROWTH = 1.2
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def capacity_for(length: int, max_tokens: int) -> int:
     """How many elements a batch of this length's bucket holds. It also names the bucket."""
     longest = max(length, int(_GROWTH ** math.ceil(math.log(max(length, 1), _GROWTH))))
@@ -43,7 +44,7 @@ class Measure(Map):
     max_tokens: int
 
     def apply(self, chunk: Chunk, context: Context) -> Chunk:
-        return self.each(self._measured, chunk, context)
+        return self.each(self._measured, chunk, context, compact(chunk.block.rows()))
 
     def _measured(self, element: Any) -> tuple[int, Any]:
         length = operator.index(self.function.call(element))
@@ -132,7 +133,7 @@ class _Bucketing(Cursor):
             capacity, element = (_FAILED, None) if failure else pair
             own = self._buckets.get(capacity) or self._buckets.setdefault(capacity, _Waiting([], []))
             own.places.append((mark, chunk.trail))
-            own.rows.append((compact([element])[0], chunk.tags[taken].copy(), failure))
+            own.rows.append((element, chunk.tags[taken].copy(), failure))
             taken += 1
             if stop_when_full and len(own.rows) >= capacity:
                 break
