@@ -20,6 +20,7 @@ from stoker.plan.stage import Stage
 from stoker.plan.step import Step, Work, run_step
 from stoker.runtime.chunk import (
     ENDLESS,
+    MARK,
     ORDINAL,
     PADDING,
     SPLIT,
@@ -66,7 +67,9 @@ def grouped(chunk: Chunk, starts: Sequence[int]) -> Chunk:
             fatal=first.fatal or failure.fatal,
             spoiled=bounds[group][1] - bounds[group][0],
         )
-    return Chunk(Groups(chunk, bounds), chunk.tags.take(starts, axis=0), failures)
+    # take() releases the GIL, and this often runs on the consumer's thread.
+    tags = chunk.tags[:: starts.step].copy() if isinstance(starts, range) else chunk.tags.take(starts, axis=0)
+    return Chunk(Groups(chunk, bounds), tags, failures)
 
 
 @frozen
@@ -99,6 +102,8 @@ class Collate(Step):
             if numbers is not None:
                 return Chunk(Rows([numbers[start:stop] for start, stop in groups.bounds], numbers.nbytes), chunk.tags)
         make = functools.partial(self._batch, members, context.pool)
+        if self.ready and not chunk.failures and isinstance(members.block, Columns):
+            return Chunk(Rows(list(map(make, groups.bounds)), groups.nbytes()), chunk.tags)
         turnstile = self.function.turnstile if self.function else None
         batches = call_each(make, chunk, self.call, turnstile, context.undivided(), list(groups.bounds))
         if self.only_stacks:
@@ -232,7 +237,7 @@ class _Grouping(Cursor):
         if chunk is None or (len(chunk) < size and self._batch.drop_remainder and not chunk.failures):
             return None
         groups = grouped(chunk, range(0, len(chunk), size))
-        groups.trail = _groups_trail(chunk.marks(), size, chunk.trail)
+        groups.trail = _groups_trail(chunk.tags[:, MARK], size, chunk.trail)
         return groups
 
 

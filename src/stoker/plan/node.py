@@ -49,7 +49,8 @@ class Scope:
         return node.reopen(self, state, wanted) if wanted else self.metered(node, node.open(self, state))
 
     def metered(self, node: Node, cursor: Cursor) -> Cursor:
-        cursor.meter = cursor.meter or self.resources.statistics.meter(node)
+        if node.shown:  # The others only pass chunks on.
+            cursor.meter = cursor.meter or self.resources.statistics.meter(node)
         return cursor
 
     def child(self, **changes: Any) -> Scope:

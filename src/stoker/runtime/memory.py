@@ -15,7 +15,7 @@ from stoker.runtime.lifetime import Lifetime
 from stoker.runtime.ragged import Array
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i)?)?b?\s*", re.IGNORECASE)
-_CHUNK_BYTES = 8 << 20
+_CHUNK_BYTES = 4 << 20
 _POOL_BYTES = 256 << 20
 _POOLED_FROM = 64 << 10
 

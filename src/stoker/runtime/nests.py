@@ -68,6 +68,8 @@ class Layout(NamedTuple):
         return Layout(Branch(dict, tuple(keys)), (Layout(),) * len(keys))
 
     def build(self, leaves: Sequence[Any]) -> Any:
+        if self.branch and len(leaves) == len(self.children) and not any(child.branch for child in self.children):
+            return self.branch.build(leaves)
         return self.build_each([[leaf] for leaf in leaves], 1)[0]
 
     def build_each(self, columns: Sequence[list[Any]], count: int) -> list[Any]:
