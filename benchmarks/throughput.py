@@ -158,11 +158,12 @@ def _digest(contender: Contender, job: Job, name: str, summarise: Callable[..., 
 
 
 def _epoch(variant: Variant, most_seconds: float = math.inf) -> Epoch:
-    rows, cpu, start = 0, time.process_time(), time.perf_counter()
+    """Timed to the last batch. After it, tf.data can sit idle for a second while its tuner's thread ends."""
+    rows, seconds, cpu, start = 0, 0.0, time.process_time(), time.perf_counter()
     for batch in variant.build():
         rows += len(next(iter(batch.values())) if isinstance(batch, Mapping) else batch)
-        if time.perf_counter() - start > most_seconds:
+        if (seconds := time.perf_counter() - start) > most_seconds:
             break
-    epoch = Epoch(rows, time.perf_counter() - start, time.process_time() - cpu)
+    epoch = Epoch(rows, seconds, time.process_time() - cpu)
     gc.collect()  # A pipeline that lingers in a cycle would keep its threads while a rival is timed.
     return epoch
