@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import os
-import statistics
-import subprocess
-import sys
 import tempfile
-from typing import NamedTuple
 
-from benchmarks.contract import BenchmarkError, Options, Row
+from benchmarks.contract import Options, Row
+from benchmarks.cost import Cost, cost_of, median_cost
 from benchmarks.workloads import records
 
 _MOST_MEGABYTES, _MOST_SECONDS = 20, 0.15
@@ -31,28 +28,14 @@ batch = next(iter(stoker.read_tfrecord(sys.argv[1:], features).batch({records.RE
 """
 
 
-class _Cost(NamedTuple):
-    seconds: float
-    cpu_seconds: float
-    megabytes: float
-
-
-def _cost(work: str, paths: list[str], bytecode: str) -> _Cost:
+def _cost(work: str, paths: list[str], bytecode: str) -> Cost:
     # An installed package comes compiled and an editable one may not, so the warm-up compiles both sides alike.
     environment = os.environ | {"PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
-    command = [sys.executable, "-c", _SCRIPT.format(work=work), *paths]
-    done = subprocess.run(command, capture_output=True, text=True, env=environment)
-    if done.returncode:
-        raise BenchmarkError(done.stderr)
-    return _Cost(*map(float, done.stdout.split()))
+    return cost_of(_SCRIPT.format(work=work), paths, environment)
 
 
-def _median(costs: list[_Cost]) -> _Cost:
-    return _Cost(*map(statistics.median, zip(*costs, strict=True)))
-
-
-def _spread(costs: list[_Cost]) -> str:
-    least, most = (_Cost(*map(pick, zip(*costs, strict=True))) for pick in (min, max))
+def _spread(costs: list[Cost]) -> str:
+    least, most = (Cost(*map(pick, zip(*costs, strict=True))) for pick in (min, max))
     return f"{least.seconds:.3f} to {most.seconds:.3f} s, {least.megabytes:.0f} to {most.megabytes:.0f} MB"
 
 
@@ -65,7 +48,7 @@ class Footprint:
         with tempfile.TemporaryDirectory() as bytecode:
             rounds = [[_cost(work, paths, bytecode) for work in (_STOKER, _NUMPY)] for _ in range(1 + options.rounds)]
         stoker_costs, numpy_costs = (list(costs) for costs in zip(*rounds[1:], strict=True))
-        ours, base = _median(stoker_costs), _median(numpy_costs)
+        ours, base = median_cost(stoker_costs), median_cost(numpy_costs)
         seconds, megabytes = ours.seconds - base.seconds, ours.megabytes - base.megabytes
         met = seconds <= _MOST_SECONDS and megabytes <= _MOST_MEGABYTES
         return Row(

@@ -10,8 +10,6 @@ from __future__ import annotations
 import itertools
 import json
 import os
-import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -20,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.contract import BenchmarkError, Options, Row
+from benchmarks.cost import Cost, cost_of, median_cost
 from benchmarks.process import process
 
 _ROWS, _FILES = 100_000_000, 6000
@@ -55,12 +54,6 @@ with records.shuffle().distribute({_RANK}, int(world)).batch({_BATCH_SIZE}).load
 if batch["position"][:, 0].tolist() != saved["first"]:
     sys.exit("The first batch holds other records than it should.")
 """
-
-
-class _Cost(NamedTuple):
-    seconds: float
-    cpu_seconds: float
-    megabytes: float
 
 
 def _states(loader: Any, case: str, cursor: Any) -> Any:
@@ -152,20 +145,12 @@ def _ready(options: Options, layout: str) -> Path:
     return folder
 
 
-def _cost(folder: Path, case: str) -> _Cost:
-    command = [sys.executable, "-c", _SCRIPT, str(folder), case, str(_CASES[case])]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        raise BenchmarkError(done.stderr)
-    return _Cost(*map(float, done.stdout.split()))
+def _cost(folder: Path, case: str) -> Cost:
+    return cost_of(_SCRIPT, [str(folder), case, str(_CASES[case])])
 
 
-def _median(costs: list[_Cost]) -> _Cost:
-    return _Cost(*map(statistics.median, zip(*costs, strict=True)))
-
-
-def _note(case: str, costs: list[_Cost]) -> str:
-    median, seconds = _median(costs), [cost.seconds for cost in costs]
+def _note(case: str, costs: list[Cost]) -> str:
+    median, seconds = median_cost(costs), [cost.seconds for cost in costs]
     return f"{case} {median.seconds:.2f} s ({min(seconds):.2f} to {max(seconds):.2f}), +{median.megabytes:.0f} MB"
 
 
@@ -178,7 +163,7 @@ class Planning(NamedTuple):
         folder = _ready(options, self.layout)
         rounds = [{case: _cost(folder, case) for case in _CASES} for _ in range(1 + options.rounds)]
         costs = {case: [one[case] for one in rounds[1:]] for case in _CASES}
-        worst = _Cost(*map(max, zip(*map(_median, costs.values()), strict=True)))
+        worst = Cost(*map(max, zip(*map(median_cost, costs.values()), strict=True)))
         met = worst.seconds < _MOST_SECONDS and worst.megabytes < _MOST_MEGABYTES
         return Row(
             self.name,
