@@ -6,9 +6,10 @@ from stoker.formats.tfrecord.features import Fixed, Ragged, Raw, Steps
 from stoker.loader import Loader
 from stoker.runtime.ragged import RaggedArray
 from stoker.runtime.run import Skipped
-from stoker.sources import from_arrays, from_generator, from_sequence, list_files, mix, read_tfrecord, write_tfrecord
-from stoker.sources import range as range
-from stoker.sources import zip as zip
+from stoker.sources.general import from_arrays, from_generator, from_sequence, list_files, mix
+from stoker.sources.general import range as range
+from stoker.sources.general import zip as zip
+from stoker.sources.tfrecord import read_tfrecord, write_tfrecord
 
 __version__ = "0.1.0"
 

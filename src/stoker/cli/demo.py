@@ -17,7 +17,7 @@ from stoker.dataset import Dataset
 from stoker.errors import DataError
 from stoker.formats.tfrecord.features import Raw
 from stoker.runtime.ragged import Array
-from stoker.sources import read_tfrecord, write_tfrecord
+from stoker.sources.tfrecord import read_tfrecord, write_tfrecord
 
 _WIDTH = 377
 _BATCH_SIZE = 1024

@@ -156,6 +156,11 @@ class Node:
         return False
 
     @property
+    def movable(self) -> bool:
+        """Its `gather` may gain from worker processes. See `Step.movable`."""
+        return False
+
+    @property
     def reads_data(self) -> bool:
         """Its `gather` reads or copies data, mostly without the GIL."""
         return False

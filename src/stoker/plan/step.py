@@ -53,6 +53,11 @@ class Step:
         return Work.PYTHON
 
     @property
+    def movable(self) -> bool:
+        """It may gain from worker processes. It is then pickled, as are its chunks, going and coming."""
+        return False
+
+    @property
     def overrides(self) -> Overrides:
         return Overrides()
 

@@ -1,17 +1,15 @@
-"""The functions that start a pipeline, and the one that writes it out."""
+"""Sources that need no file format, and those that combine datasets."""
 
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from stoker.dataset import Dataset, inputs_for
 from stoker.errors import PipelineError, whole_number
-from stoker.formats.tfrecord.source import TFRecords
-from stoker.formats.tfrecord.writer import write_records
 from stoker.operators.arguments import checked_weights, seed_key
 from stoker.operators.combine import Zip
 from stoker.operators.generator import FromGenerator
@@ -20,7 +18,7 @@ from stoker.operators.mix import Mix
 from stoker.operators.schedule import Schedule
 from stoker.runtime import exclusive, nests
 from stoker.runtime.chunk import ENDLESS
-from stoker.storage.paths import Path, Paths, expand
+from stoker.storage.paths import Paths, expand
 
 
 def range(*bounds: int) -> Dataset:
@@ -68,20 +66,6 @@ def list_files(paths: Paths) -> Dataset:
     return Dataset(ListFiles((), len(files), np.array(files, object)))
 
 
-def read_tfrecord(
-    paths: Paths, features: Mapping[str, Any] | None = None, *, parse: bool = True, index: Path | None = None
-) -> Dataset:
-    """A dict for each Example or SequenceExample in plain, gzip or zlib files.
-
-    `features` gives a `Fixed`, `Ragged`, `Raw`, `Steps` or `tf.io` spec for each name. With none, every
-    feature comes as stored, 1-D. With `parse=False`, an element is the record's bytes.
-
-    A full shuffle builds an index in the user's cache folder. `index` names a folder to keep it in
-    instead, and gives the dataset a length and random access from the start.
-    """
-    return Dataset(TFRecords.of(expand(paths), features, parse, index))
-
-
 def zip(*datasets: Any) -> Dataset:
     """Tuples with an element of each dataset, until one ends. Given one nest of datasets, the same nest."""
     nest = datasets[0] if len(datasets) == 1 and not isinstance(datasets[0], Dataset) else datasets
@@ -113,25 +97,3 @@ def mix(
     drawn = np.flatnonzero(shares)
     schedule = Schedule(shares[drawn].tolist(), seed_key(seed, -(1 << 32)))
     return Dataset(Mix(tuple(nodes[number] for number in drawn), schedule, seed, stop))
-
-
-def write_tfrecord(
-    dataset: Iterable[Any],
-    path: Path,
-    *,
-    num_shards: int = 1,
-    compression: str | None = None,
-    features: Mapping[str, Any] | None = None,
-) -> list[str]:
-    """Writes dicts as Examples, and bytes as they are. Returns the paths, which appear only once whole.
-
-    Elements are dealt in turn to `num_shards` files, named `path-00000-of-00004` if there are several.
-    `compression` is None, "gzip" or "zlib". An Example holds floats as float32 only: to keep another
-    type, name the feature as `Raw` in `features`.
-    """
-    if not isinstance(dataset, Dataset):
-        return write_records(dataset, path, num_shards, compression, features)
-    if dataset._node.endless:
-        raise PipelineError("This dataset repeats for ever, and would fill the disk. Use take(n) to end it.")
-    with dataset.loader() as loader:
-        return write_records(loader, path, num_shards, compression, features)

@@ -1,0 +1,48 @@
+"""Reading and writing TFRecord files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from stoker.dataset import Dataset
+from stoker.errors import PipelineError
+from stoker.formats.tfrecord.source import TFRecords
+from stoker.formats.tfrecord.writer import write_records
+from stoker.storage.paths import Path, Paths, expand
+
+
+def read_tfrecord(
+    paths: Paths, features: Mapping[str, Any] | None = None, *, parse: bool = True, index: Path | None = None
+) -> Dataset:
+    """A dict for each Example or SequenceExample in plain, gzip or zlib files.
+
+    `features` gives a `Fixed`, `Ragged`, `Raw`, `Steps` or `tf.io` spec for each name. With none, every
+    feature comes as stored, 1-D. With `parse=False`, an element is the record's bytes.
+
+    A full shuffle builds an index in the user's cache folder. `index` names a folder to keep it in
+    instead, and gives the dataset a length and random access from the start.
+    """
+    return Dataset(TFRecords.of(expand(paths), features, parse, index))
+
+
+def write_tfrecord(
+    dataset: Iterable[Any],
+    path: Path,
+    *,
+    num_shards: int = 1,
+    compression: str | None = None,
+    features: Mapping[str, Any] | None = None,
+) -> list[str]:
+    """Writes dicts as Examples, and bytes as they are. Returns the paths, which appear only once whole.
+
+    Elements are dealt in turn to `num_shards` files, named `path-00000-of-00004` if there are several.
+    `compression` is None, "gzip" or "zlib". An Example holds floats as float32 only: to keep another
+    type, name the feature as `Raw` in `features`.
+    """
+    if not isinstance(dataset, Dataset):
+        return write_records(dataset, path, num_shards, compression, features)
+    if dataset._node.endless:
+        raise PipelineError("This dataset repeats for ever, and would fill the disk. Use take(n) to end it.")
+    with dataset.loader() as loader:
+        return write_records(loader, path, num_shards, compression, features)
