@@ -12,12 +12,13 @@ import platformdirs
 
 from benchmarks import report
 from benchmarks.contract import BenchmarkError, Options
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import GROUPS, WORKLOADS
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Measures Stoker beside its peers.")
-    parser.add_argument("workloads", nargs="*", metavar="workload", help=f"of {', '.join(WORKLOADS)} (default: all)")
+    choices = ", ".join([*WORKLOADS, *GROUPS])
+    parser.add_argument("workloads", nargs="*", metavar="workload", help=f"of {choices} (default: all)")
     parser.add_argument("--rounds", type=int, default=5, help="timed rounds after the warm-up (default: 5)")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the number of rows (default: 1)")
     parser.add_argument("--only", metavar="NAME", help="run one contender alone, such as stoker")
@@ -28,14 +29,15 @@ def main(arguments: list[str] | None = None) -> None:
         help="where the data files are kept (default: $STOKER_BENCH_DIR, or %(default)s)",
     )
     given = parser.parse_args(arguments)
-    if unknown := [name for name in given.workloads if name not in WORKLOADS]:
-        parser.error(f"there is no workload {unknown[0]!r}. Choose from {', '.join(WORKLOADS)}.")
+    names = [name for asked in given.workloads for name in GROUPS.get(asked, [asked])]
+    if unknown := [name for name in names if name not in WORKLOADS]:
+        parser.error(f"there is no workload {unknown[0]!r}. Choose from {choices}.")
     if given.rounds < 1 or not 0 < given.scale < math.inf:
         parser.error("--rounds and --scale must be above 0.")
     options = Options(given.data.absolute(), given.rounds, given.scale, given.only)
 
     rows, failed = [], False
-    for name in given.workloads or WORKLOADS:
+    for name in names or WORKLOADS:
         try:
             rows.append(WORKLOADS[name].run(options))
         except BenchmarkError as error:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar
+
+T = TypeVar("T")
 
 
 class BenchmarkError(Exception):
@@ -22,6 +24,18 @@ class Options:
     def scaled(self, rows: int) -> int:
         return max(1, round(rows * self.scale))
 
+    def entered(self, contenders: Sequence[Contender]) -> list[Contender]:
+        entered = [c for c in contenders if not self.only or c.name.lower() == self.only.lower()]
+        if not entered:
+            raise BenchmarkError(f"--only must be one of {', '.join(c.name for c in contenders)}.")
+        return entered
+
+
+def in_turn(rivals: list[T], round_number: int) -> list[T]:
+    """The order of a round, which rotates so that nobody is always the first."""
+    first = round_number % len(rivals)
+    return rivals[first:] + rivals[:first]
+
 
 @dataclasses.dataclass(frozen=True)
 class Job:
@@ -30,6 +44,7 @@ class Job:
     rows: int
     batch_size: int
     paths: list[str]
+    epochs: int = 1  # through the library's own `repeat`; above 1 only for what feeds a busy trainer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +55,7 @@ class Variant:
     build: Callable[[], Iterable[Any]]
     ordered: bool = True  # whether rows come in the order in which they are stored
     pads: bool = False  # it needs more rows for the same data, and gets no credit for them
+    close: Callable[[], None] | None = None  # given where workers outlive an epoch, and ends them
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +80,10 @@ class Row:
     cpu_seconds: str
     peak_memory: str
     notes: tuple[str, ...] = ()
+
+
+class Data(Protocol):
+    def ready(self, root: Path, rows: int) -> list[str]: ...
 
 
 class Workload(Protocol):

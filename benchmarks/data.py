@@ -1,4 +1,4 @@
-"""Writes a workload's files once, with TensorFlow's protobufs and writer, so that Stoker reads another's output."""
+"""Writes a workload's files once. Records come from TensorFlow's writer, so that Stoker reads another's output."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import itertools
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,29 @@ import numpy as np
 from benchmarks.process import process
 
 SHARDS = 4
+
+
+def written(folder: Path, write: Callable[..., None], *arguments: Any) -> Path:
+    """Calls `write(draft, *arguments)` in another process unless `folder` exists, which it does only when whole."""
+    if not folder.exists():
+        print(f"writing {folder}", file=sys.stderr)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, process("the writer") as writer:
+            draft = Path(scratch, "draft")
+            writer.call(write, draft, *arguments)
+            draft.rename(folder)
+        os.sync()  # Otherwise the kernel writes the new files out during the rounds.
+    return folder
+
+
+def warmed(files: Iterable[Path]) -> list[str]:
+    """The sorted paths, once the files are in the page cache."""
+    paths = sorted(map(str, files))
+    for path in paths:
+        with open(path, "rb") as file:
+            while file.read(1 << 20):
+                pass
+    return paths
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,21 +50,8 @@ class Files:
 
     def ready(self, root: Path, rows: int) -> list[str]:
         """The paths of the shards, written if need be, and in the page cache."""
-        folder = root / f"{self.name}-{rows}"
-        if not folder.exists():
-            print(f"writing {folder}", file=sys.stderr)
-            root.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=root) as scratch, process("the writer") as writer:
-                draft = Path(scratch, "draft")
-                writer.call(self._write, draft, rows)
-                draft.rename(folder)
-        paths = sorted(map(str, folder.glob("*.tfrecord")))
-        for path in paths:
-            with open(path, "rb") as file:
-                os.fsync(file.fileno())  # Otherwise the kernel writes new files out during the rounds.
-                while file.read(1 << 20):
-                    pass
-        return paths
+        folder = written(root / f"{self.name}-{rows}", self._write, rows)
+        return warmed(folder.glob("*.tfrecord"))
 
     def _write(self, folder: Path, rows: int) -> None:
         import tensorflow as tf

@@ -8,7 +8,6 @@ import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from pathlib import Path
 from typing import Any, TypeVar
 
 from benchmarks.contract import BenchmarkError
@@ -19,6 +18,7 @@ T = TypeVar("T")
 class Process:
     def __init__(self, name: str, pool: ProcessPoolExecutor) -> None:
         self._name, self._pool = name, pool
+        self.pid = self.call(os.getpid)
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         try:
@@ -32,15 +32,13 @@ class Process:
 @contextlib.contextmanager
 def process(name: str) -> Iterator[Process]:
     # Spawned, since a forked process would start with its parent's memory and imports.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=_quieten) as pool:
+    # Unlike the worker of a `multiprocessing.Pool`, this one is no daemon, and so may have children.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=_prepare) as pool:
         yield Process(name, pool)
 
 
-def _quieten() -> None:
+def _prepare() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.dup2(2, 1)  # Standard output is for the table alone.
-
-
-def peak_bytes() -> int:
-    """VmHWM, since `ru_maxrss` starts from the parent's size."""
-    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    # A spawned process inherits "spawn" as its default, where a user's script would have the platform's.
+    multiprocessing.set_start_method(None, force=True)

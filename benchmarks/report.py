@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks.contract import Options, Row
 
 _HEADINGS = ("workload", "Stoker, rows/s", "peers, rows/s", "ratio", "must", "goal", "CPU seconds", "peak memory, MB")
-_PACKAGES = ("stoker", "numpy", "tensorflow-cpu", "tensorflow", "torch", "grain")
+_PACKAGES = ("stoker", "numpy", "tensorflow-cpu", "tensorflow", "torch", "grain", "spdl", "trimesh", "scipy")
 
 
 def page(rows: list[Row], options: Options) -> str:
@@ -22,7 +22,8 @@ def page(rows: list[Row], options: Options) -> str:
     lines += [
         "",
         f"Medians of {options.rounds} interleaved rounds after a warm-up. The ratio is to the best peer. "
-        "CPU seconds (for one epoch) and peak memory are Stoker's / the best peer's.",
+        "CPU seconds (for one epoch) and peak memory are Stoker's / the best peer's, "
+        "with their worker processes.",
     ]
     if options.rounds < 5 or options.scale != 1:
         lines.append(f"**A trial at scale {options.scale:g}: the targets need full size and at least 5 rounds.**")
@@ -33,6 +34,17 @@ def page(rows: list[Row], options: Options) -> str:
 
 def _line(cells: Iterable[str]) -> str:
     return f"| {' | '.join(cells)} |"
+
+
+def rate_text(rate: float) -> str:
+    if rate >= 1e6:
+        return f"{rate / 1e6:.2f}M"
+    return f"{rate / 1e3:.{0 if rate >= 1e5 else 1}f}k" if rate >= 1e3 else f"{rate:.0f}"
+
+
+def verdict(target: str, met: bool | None) -> str:
+    """`met` is None where a side was not run."""
+    return target if met is None else f"{target} ({'met' if met else 'missed'})"
 
 
 def machine() -> str:

@@ -39,7 +39,8 @@ def variants(job: Job, parse: Callable[[Any], Any], shuffle_buffer: int | None =
     def build(shape: Callable[[int], Any], kib: int, ordered: bool) -> Iterable[Any]:
         options = tf.data.Options()
         options.deterministic = ordered
-        return shape(kib).prefetch(auto).with_options(options).as_numpy_iterator()
+        epochs = shape(kib).repeat(job.epochs) if job.epochs > 1 else shape(kib)
+        return epochs.prefetch(auto).with_options(options).as_numpy_iterator()
 
     found = []
     for name, shape, keeps_order in shapes:

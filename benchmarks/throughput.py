@@ -4,31 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import gc
 import math
 import statistics
 import sys
-import time
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable
 
-from benchmarks.contract import BenchmarkError, Contender, Job, Options, Row, Variant
-from benchmarks.data import Files
+from benchmarks import epochs, tree
+from benchmarks.contract import BenchmarkError, Contender, Data, Job, Options, Row, in_turn
 from benchmarks.digest import Digest, digest, require_same
-from benchmarks.process import peak_bytes, process
+from benchmarks.epochs import Epoch
+from benchmarks.process import Process, process
+from benchmarks.report import rate_text, verdict
 
-_TRIAL_SECONDS = 1.0
-_FINALISTS = 3
-
-
-class Epoch(NamedTuple):
-    rows: int
-    seconds: float
-    cpu_seconds: float
-
-    @property
-    def rate(self) -> float:
-        return self.rows / self.seconds
+_SAMPLE_SECONDS = 0.02
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,40 +43,51 @@ class Throughput:
     rows: int
     batch_size: int
     contenders: tuple[Contender, ...]
-    must: float
+    must: float | None = None
     goal: float | None = None
-    files: Files | None = None
+    files: Data | None = None
     digest: Callable[..., Digest] = digest  # what must be the same for every contender
+    trial_rows: int | None = None  # for slow rows: a trial is a whole epoch of this many, not the first second of one
 
     def run(self, options: Options) -> Row:
         return self._row(self.measure(options))
 
-    def measure(self, options: Options) -> list[Score]:
-        entered = [c for c in self.contenders if not options.only or c.name.lower() == options.only.lower()]
-        if not entered:
-            raise BenchmarkError(f"--only must be one of {', '.join(c.name for c in self.contenders)}.")
-        rows = options.scaled(self.rows)
-        job = Job(rows, self.batch_size, self.files.ready(options.data, rows) if self.files else [])
-        chosen = {}
-        for contender in entered:
-            # In a process that then ends, so that the variants that lose do not count towards peak memory.
-            with process(contender.name) as trials:
-                chosen[contender] = trials.call(_fastest, contender, job)
-            print(f"{self.name}: {contender.name} runs with {chosen[contender]}", file=sys.stderr)
+    @property
+    def subject(self) -> Contender:
+        return next(contender for contender in self.contenders if contender.role == "subject")
 
+    def job(self, options: Options) -> Job:
+        rows = options.scaled(self.rows)
+        return Job(rows, self.batch_size, self.files.ready(options.data, rows) if self.files else [])
+
+    def choose(self, contender: Contender, job: Job) -> str:
+        """The name of the contender's fastest variant."""
+        # In a process that then ends, so that the variants that lose do not count towards peak memory.
+        with process(contender.name) as trials:
+            if self.trial_rows:
+                short = dataclasses.replace(job, rows=min(job.rows, self.trial_rows))
+                chosen = trials.call(epochs.fastest, contender, short, math.inf)
+            else:
+                chosen = trials.call(epochs.fastest, contender, job)
+        print(f"{self.name}: {contender.name} runs with {chosen}", file=sys.stderr)
+        return chosen
+
+    def measure(self, options: Options) -> list[Score]:
+        entered, job = options.entered(self.contenders), self.job(options)
+        chosen = {c: self.choose(c, job) for c in entered}
         with contextlib.ExitStack() as stack:
             processes = {c: stack.enter_context(process(c.name)) for c in entered}
-            epochs: dict[Contender, list[Epoch]] = {c: [] for c in entered}
-            for number in range(1 + options.rounds):
-                first = number % len(entered)  # Nobody always runs in the wake of the same rival.
-                for c in entered[first:] + entered[:first]:
-                    epoch = processes[c].call(_timed, c, job, chosen[c])
-                    if epoch.rows != rows:
-                        raise BenchmarkError(f"{c.name} gave {epoch.rows} rows of {rows}.")
-                    epochs[c].append(epoch)
-            scores = [Score(c, chosen[c], epochs[c][1:], processes[c].call(peak_bytes)) for c in entered]
+            for c in entered:
+                processes[c].call(epochs.enter, c, job, chosen[c])
+                stack.callback(processes[c].call, epochs.leave, c)
+            warm_peaks = {c: _warm_up(processes[c], c, job) for c in entered}
+            timed: dict[Contender, list[Epoch]] = {c: [] for c in entered}
+            for number in range(1, 1 + options.rounds):
+                for c in in_turn(entered, number):
+                    timed[c].append(_whole_epoch(processes[c], c, job))
+            scores = [Score(c, chosen[c], timed[c], max(warm_peaks[c], _peak(processes[c].pid))) for c in entered]
             # Last, since hashing takes memory, and a slow consumer fills every prefetch buffer.
-            require_same({c.name: processes[c].call(_digest, c, job, chosen[c], self.digest) for c in entered})
+            require_same({c.name: processes[c].call(epochs.digested, c, self.digest) for c in entered})
         return scores
 
     def _row(self, scores: list[Score]) -> Row:
@@ -99,18 +98,18 @@ class Throughput:
         pair = [ours, peers[0] if peers else None]
 
         def target(factor: float) -> str:
-            return f"{factor:g}x" + ("" if ratio is None else " (met)" if ratio >= factor else " (missed)")
+            return verdict(f"{factor:g}x", None if ratio is None else ratio >= factor)
 
         return Row(
             self.name,
-            _rate(ours.rate) if ours else "-",
+            rate_text(ours.rate) if ours else "-",
             "; ".join(
-                [f"{score.contender.name} {_rate(score.rate)}" for score in peers]
-                + [f"limit: {score.contender.name} {_rate(score.rate)}" for score in limits]
+                [f"{score.contender.name} {rate_text(score.rate)}" for score in peers]
+                + [f"limit: {score.contender.name} {rate_text(score.rate)}" for score in limits]
             )
             or "-",
             "-" if ratio is None else f"{ratio:.2f}x",
-            target(self.must),
+            target(self.must) if self.must else "-",
             target(self.goal) if self.goal else "-",
             " / ".join(f"{score.cpu_seconds:.2f}" if score else "-" for score in pair),
             " / ".join(f"{score.peak_bytes / 1e6:.0f}" if score else "-" for score in pair),
@@ -118,52 +117,25 @@ class Throughput:
         )
 
 
+def _whole_epoch(own: Process, contender: Contender, job: Job) -> Epoch:
+    epoch = own.call(epochs.timed, contender, job)
+    if epoch.rows != job.rows:
+        raise BenchmarkError(f"{contender.name} gave {epoch.rows} rows of {job.rows}.")
+    return epoch
+
+
+def _warm_up(own: Process, contender: Contender, job: Job) -> int:
+    """Returns the peak memory. Only sampling sees workers that end with the epoch, and it would slow a timed one."""
+    with tree.PeakMemory(own.pid, tree.proportional_bytes, _SAMPLE_SECONDS) as peak:
+        _whole_epoch(own, contender, job)
+    return peak.bytes
+
+
+def _peak(pid: int) -> int:
+    """The process's own peak, or what it now holds with its workers if that is more."""
+    return max(tree.high_water_bytes(pid), sum(map(tree.proportional_bytes, tree.members(pid))))
+
+
 def _note(score: Score) -> str:
     rates = [epoch.rate for epoch in score.epochs]
-    return f"{score.contender.name} ({score.variant}) {_rate(min(rates))} to {_rate(max(rates))}"
-
-
-def _rate(rate: float) -> str:
-    if rate >= 1e6:
-        return f"{rate / 1e6:.2f}M"
-    return f"{rate / 1e3:.{0 if rate >= 1e5 else 1}f}k" if rate >= 1e3 else f"{rate:.0f}"
-
-
-# What follows runs in the contender's process.
-
-
-def _fastest(contender: Contender, job: Job) -> str:
-    variants = contender.variants(job)
-    if len(variants) > 1:
-        _epoch(variants[0], _TRIAL_SECONDS)  # The first pipeline pays for the library's start.
-        variants = sorted(variants, key=lambda variant: -_epoch(variant, _TRIAL_SECONDS).rate)[:_FINALISTS]
-        # One short trial is noisy, and is unfair to a pipeline that tunes itself as it goes.
-        variants.sort(key=lambda variant: -max(_epoch(variant).rate for _ in range(2)))
-    return variants[0].name
-
-
-def _variant(contender: Contender, job: Job, name: str) -> Variant:
-    return next(variant for variant in contender.variants(job) if variant.name == name)
-
-
-def _timed(contender: Contender, job: Job, name: str) -> Epoch:
-    variant = _variant(contender, job, name)
-    epoch = _epoch(variant)
-    return epoch._replace(rows=min(epoch.rows, job.rows)) if variant.pads else epoch
-
-
-def _digest(contender: Contender, job: Job, name: str, summarise: Callable[..., Digest]) -> Digest:
-    variant = _variant(contender, job, name)
-    return summarise(variant.build(), ordered=variant.ordered)
-
-
-def _epoch(variant: Variant, most_seconds: float = math.inf) -> Epoch:
-    """Timed to the last batch. After it, tf.data can sit idle for a second while its tuner's thread ends."""
-    rows, seconds, cpu, start = 0, 0.0, time.process_time(), time.perf_counter()
-    for batch in variant.build():
-        rows += len(next(iter(batch.values())) if isinstance(batch, Mapping) else batch)
-        if (seconds := time.perf_counter() - start) > most_seconds:
-            break
-    epoch = Epoch(rows, seconds, time.process_time() - cpu)
-    gc.collect()  # A pipeline that lingers in a cycle would keep its threads while a rival is timed.
-    return epoch
+    return f"{score.contender.name} ({score.variant}) {rate_text(min(rates))} to {rate_text(max(rates))}"

@@ -1,7 +1,11 @@
 """The benchmark harness prints its table, and refuses to compare contenders whose data differ."""
 
+import dataclasses
 import functools
 import importlib
+import math
+import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -69,10 +73,69 @@ def test_digests_tell_data_apart(benchmarks, x, y, ordered, difference):
 
 
 def test_the_command_prints_a_row_for_each_workload(benchmarks, tmp_path, capsys):
-    names = ["shuffled", "tiny", "footprint"]
+    names = ["shuffled", "tiny", "footprint", "budget"]
     benchmarks.__main__.main([*names, "--only", "stoker", "--scale", "0.001", "--rounds", "1", "--data", str(tmp_path)])
     out = capsys.readouterr().out
     table = [line.strip("| ").split(" | ") for line in out.splitlines() if line.startswith("|")]
     assert [row[0] for row in table[2:]] == [f"`{name}`" for name in names]
     assert {len(row) for row in table} == {8}
     assert "A trial at scale 0.001" in out
+
+
+# It holds 100 MB, and answers each line after 0.3 s of CPU time.
+CHILD = """
+import sys, time
+held = b"x" * 100_000_000
+for _ in sys.stdin:
+    end = time.process_time() + 0.3
+    while time.process_time() < end:
+        pass
+    print(flush=True)
+"""
+
+
+def with_a_child(job, persistent):
+    from benchmarks.contract import Variant
+
+    children = []
+
+    def close():
+        children.pop().communicate()
+
+    def build():
+        if not children:
+            children.append(
+                subprocess.Popen([sys.executable, "-c", CHILD], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            )
+        os.write(children[0].stdin.fileno(), b"\n")
+        children[0].stdout.readline()
+        if not persistent:
+            close()
+        return [np.arange(job.rows)]
+
+    return [Variant("a child", build, close=close if persistent else None)]
+
+
+@pytest.mark.parametrize("persistent", [True, False])
+def test_a_contenders_children_count_towards_its_cpu_and_memory(benchmarks, tmp_path, persistent):
+    contender = benchmarks.contract.Contender("parent", functools.partial(with_a_child, persistent=persistent))
+    workload = benchmarks.throughput.Throughput("toy", 10, 10, (contender,))
+    [score] = workload.measure(benchmarks.contract.Options(tmp_path, rounds=1))
+    assert score.cpu_seconds > 0.25
+    assert score.peak_bytes > 100e6
+
+
+def test_a_rate_is_reached_when_a_quarter_second_holds_enough_batches(benchmarks):
+    slow = [0.1 * number for number in range(10)]
+    fast = [2 + 0.01 * number for number in range(50)]
+    # 1,500 a second are 375 in the window, which takes 12 batches of 32.
+    assert benchmarks.workloads.latency.first_reached(slow + fast, 32, 1500) == fast[11]
+    assert benchmarks.workloads.latency.first_reached(slow, 32, 1500) == math.inf
+
+
+def test_a_sweep_races_its_best_setting_against_none(benchmarks, tmp_path):
+    setting = benchmarks.sweep.Setting
+    sweep = benchmarks.workloads.WORKLOADS["tuner-latency"]
+    sweep = dataclasses.replace(sweep, settings=(setting("inline"), setting("threads", 16)))
+    row = sweep.run(benchmarks.contract.Options(tmp_path, rounds=1, scale=0.01))
+    assert row.peers.startswith("threads x16: ")

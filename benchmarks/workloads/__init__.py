@@ -1,7 +1,20 @@
 """Every workload, in the order of the table. To add one, write a module like `wide.py` and list it here."""
 
 from benchmarks.contract import Workload
-from benchmarks.workloads import clicks, footprint, planning, records, tiny, tokens, wide
+from benchmarks.workloads import (
+    budget,
+    busy_trainer,
+    clicks,
+    footprint,
+    latency,
+    meshes,
+    planning,
+    records,
+    tiny,
+    tokens,
+    tuner,
+    wide,
+)
 
 WORKLOADS: dict[str, Workload] = {
     workload.name: workload
@@ -12,8 +25,14 @@ WORKLOADS: dict[str, Workload] = {
         wide.WIDE,
         tiny.TINY,
         tokens.TOKENS,
+        meshes.OWN,
+        latency.LATENCY,
+        busy_trainer.RECORDS,
+        *tuner.SWEEPS,
+        budget.BUDGET,
         footprint.FOOTPRINT,
         planning.PLANNING,
         planning.VARYING,
     )
 }
+GROUPS = {"tuner": [sweep.name for sweep in tuner.SWEEPS]}

@@ -10,8 +10,6 @@ from __future__ import annotations
 import itertools
 import json
 import os
-import sys
-import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +17,7 @@ import numpy as np
 
 from benchmarks.contract import BenchmarkError, Options, Row
 from benchmarks.cost import Cost, cost_of, median_cost
-from benchmarks.process import process
+from benchmarks.data import written
 
 _ROWS, _FILES = 100_000_000, 6000
 _RANK, _WORLD, _NEW_WORLD = 17, 256, 200
@@ -133,16 +131,7 @@ def _write(folder: Path, layout: str, rows: int, files: int) -> None:
 
 def _ready(options: Options, layout: str) -> Path:
     rows = options.scaled(_ROWS)
-    folder = options.data / f"planning-{layout}-{rows}"
-    if not folder.exists():
-        print(f"writing {folder}", file=sys.stderr)
-        options.data.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=options.data) as scratch, process("the writer") as writer:
-            draft = Path(scratch, "draft")
-            writer.call(_write, draft, layout, rows, options.scaled(_FILES))
-            draft.rename(folder)
-        os.sync()  # Otherwise the kernel writes the new files out during the rounds.
-    return folder
+    return written(options.data / f"planning-{layout}-{rows}", _write, layout, rows, options.scaled(_FILES))
 
 
 def _cost(folder: Path, case: str) -> Cost:

@@ -28,7 +28,8 @@ def _stoker(job: Job, shuffle: bool = False) -> list[Variant]:
 
     def build() -> Iterable[Any]:
         records = stoker.read_tfrecord(job.paths, {"feats": stoker.Raw("float64", (WIDTH,))})
-        return (records.shuffle() if shuffle else records).batch(job.batch_size)
+        batches = (records.shuffle() if shuffle else records).batch(job.batch_size)
+        return batches.repeat(job.epochs) if job.epochs > 1 else batches
 
     return [Variant("no settings", build, ordered=not shuffle)]
 
