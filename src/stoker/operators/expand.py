@@ -26,7 +26,7 @@ class Expand(Holder):
     """Its parent gives an `Inner` for each element. A row keeps that element's source id, with a sub-index."""
 
     call: str
-    stage: str  # the name of the function, for errors
+    stage: str = dataclasses.field(compare=False)  # the name of the function, for errors
     cycle: int = 1
     block: int = 1
     counter: Epochs | None = None  # for shuffles inside, where nothing before it counts epochs

@@ -39,6 +39,9 @@ class Schedule:
         self._key = key
         self._ends: dict[tuple[int, ...], int] = {}
 
+    def fingerprinted(self) -> object:
+        return self.counts, self.block, self.window, self._key
+
     def before(self, windows: Array) -> Array:
         """For each dataset and each of these windows, the slots that it has had before the window."""
         blocks, slots = np.divmod(windows * self.window, self.block)

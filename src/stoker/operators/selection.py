@@ -48,6 +48,9 @@ class Urn:
         self._weights = np.cumsum(weights) if replacement else weights
         self._orders: dict[int, Array] = {}
 
+    def fingerprinted(self) -> object:
+        return self._weights, self.count, self.replacement
+
     def pick(self, uniform: Array) -> Array:
         return np.asarray(np.searchsorted(self._weights, uniform * self._weights[-1], "right"))
 

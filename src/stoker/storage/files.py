@@ -74,6 +74,10 @@ class Files:
         # Not CRC32C: that of whole records, checksums included, says little about their content.
         return zlib.crc32(head) << 32 | zlib.crc32(tail)
 
+    def fingerprinted(self) -> object:
+        """What a cache's key holds. Inodes are left out, since machines that share a file may number it differently."""
+        return list(self.paths), [(v.size, v.modified_ns, v.changed_ns) for v in self.versions]
+
     def fingerprint(self) -> str:
         """Tells these data from others, wherever they lie, from all sizes and samples of a few files."""
         seen = [version.size for version in self.versions]

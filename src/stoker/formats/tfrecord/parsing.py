@@ -37,6 +37,9 @@ class Parser:
     def __reduce__(self) -> tuple[Any, ...]:
         return Parser, (self.columns, self.parse)
 
+    def fingerprinted(self) -> object:
+        return self.columns, self.parse
+
     @property
     def gives_columns(self) -> bool:
         return bool(self.columns) or not self.parse

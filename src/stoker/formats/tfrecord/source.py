@@ -43,6 +43,9 @@ class _Data:
     def __reduce__(self) -> tuple[Any, ...]:
         return _Data, (self.files.paths, self.files.versions, self._folder)
 
+    def fingerprinted(self) -> object:
+        return self.files
+
     def current(self) -> _Data:
         versions = [version_of(path) for path in self.files.paths]
         if versions == self.files.versions:
@@ -69,7 +72,7 @@ class _Data:
 class TFRecords(Node):
     data: _Data
     parser: Parser
-    uses_index: bool
+    uses_index: bool = dataclasses.field(compare=False)
     mix_seed: tuple[int, bool] | None = None
     own: Share | None = None  # it streams only this rank's files
 

@@ -1,0 +1,133 @@
+"""Finds the files and folders that a pipeline's strings name, and stamps them.
+
+A stamp is a size, an mtime and a ctime. The ctime catches a file replaced by one with the same size and mtime, as
+archives and `cp -p` do, and a shared file system gives every machine the same one. That is not true of inodes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import stat
+import sys
+from collections.abc import Iterable, Iterator
+from hashlib import sha256
+
+from stoker.storage.cache_folder import cache_folder
+
+MOST_ENTRIES = 200_000
+
+_LONGEST_PATH = 4096
+_NOT_FILES = ("/dev/", "/proc/", "/sys/")
+_IN_MEMORY = "/dev/shm/"
+_PLACEHOLDER = re.compile(r"[{*?%\[]")
+_ENDING = re.compile(r"\.\w{1,12}$")
+_CACHE_TAG = "CACHEDIR.TAG"
+_BY_PRODUCT_FOLDERS = frozenset({"__pycache__", "checkpoints", "lightning_logs", "logs", "mlruns", "wandb"})
+_BY_PRODUCT_ENDINGS = frozenset({".ckpt", ".err", ".ipynb", ".lock", ".log", ".out", ".py", ".pyc", ".tmp"})
+_BY_PRODUCT_NAME = re.compile(r"\..*|events\.out\.tfevents\..*|.*\.[0-9a-f]{16}\.index")
+
+
+def stamp_of(status: os.stat_result) -> bytes:
+    return b"<%d %d %d>" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _listing(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            return list(entries)
+    except (OSError, ValueError):
+        return []
+
+
+class Inputs:
+    """Files are stamped as they are named. Folders wait for the end, since the code says which files matter."""
+
+    def __init__(self, outputs: Iterable[str]) -> None:
+        self._outputs = {os.path.realpath(os.path.expanduser(path)) for path in [*outputs, cache_folder("")]}
+        # Most strings are not paths, and this spares them a system call.
+        self._starts = {"", ".", "..", "~", *(entry.name.lower() for entry in _listing("."))}
+        self._folders: set[str] = set()  # each ends in a separator, or else in the start of its entries' names
+        self._endings: set[str] = set()
+        self._words: set[str] = set()
+
+    def look(self, text: str, literal: bool) -> tuple[bytes, str | None]:
+        """The stamp of the file that `text` names, or the folder that it names."""
+        if len(text) > _LONGEST_PATH:
+            return b"", None
+        if literal:
+            self._endings.update(_ENDING.findall(text))
+            self._words.add(text.lstrip("/").partition("/")[0])
+            if not text.strip("./"):  # As in name.split(".").
+                return b"", None
+        if text.partition("/")[0].lower() not in self._starts or not text.strip("/"):
+            return b"", None
+        if text.startswith(_NOT_FILES) and not text.startswith(_IN_MEMORY):
+            return b"", None
+        try:
+            status = os.stat(os.path.expanduser(text) if text[0] == "~" else text)
+        except (OSError, ValueError):
+            # "data/{}.npy" and "data/*.npy", or the "data/part-" of an f-string, name the files that start so.
+            folder = _PLACEHOLDER.split(text, 1)[0]
+            if "/" not in folder.lstrip("/") or (folder == text and not literal):
+                return b"", None
+            self._endings.update(_ENDING.findall(text))
+        else:
+            if not stat.S_ISDIR(status.st_mode):
+                return stamp_of(status) if stat.S_ISREG(status.st_mode) else b"", None
+            folder = os.path.join(text, "")
+        self._folders.add(folder)
+        return b"", folder
+
+    def folders(self) -> Iterator[tuple[str, bytes | None]]:
+        """Each folder with a digest of its files: empty if it has none, and None if it has too many."""
+        for name in sorted(self._folders):
+            folder, start = os.path.split(os.path.expanduser(name))
+            try:
+                real = os.path.realpath(folder)
+            except ValueError:  # No path can hold its characters.
+                continue
+            yield name, self._digest(real, start)
+
+    def _digest(self, root: str, start: str) -> bytes | None:
+        entries = [entry for entry in self._entries(root) if entry.name.startswith(start)]
+        if not start and _holds_other_things(root):
+            entries = [entry for entry in entries if self._is_spelled_out(entry)]
+        pending = [("", entries, frozenset([root]))]
+        stamps, count = [], len(entries)
+        while pending:
+            prefix, entries, ancestors = pending.pop()
+            for entry in entries:
+                if count > MOST_ENTRIES:
+                    return None
+                with contextlib.suppress(OSError):  # What cannot be looked at cannot be read either.
+                    if entry.is_file():
+                        stamps.append(os.fsencode(prefix + entry.name) + b"\0" + stamp_of(entry.stat()))
+                    elif entry.is_dir() and (real := os.path.realpath(entry.path)) not in ancestors:
+                        inner = self._entries(real)
+                        count += len(inner)
+                        pending.append((f"{prefix}{entry.name}/", inner, ancestors | {real}))
+        return sha256(b"".join(sorted(stamps))).digest() if stamps else b""
+
+    def _entries(self, folder: str) -> list[os.DirEntry[str]]:
+        if folder in self._outputs or os.path.exists(os.path.join(folder, _CACHE_TAG)):
+            return []
+        return [entry for entry in _listing(folder) if not self._is_by_product(entry.name)]
+
+    def _is_by_product(self, name: str) -> bool:
+        if name in _BY_PRODUCT_FOLDERS:
+            return name not in self._words
+        ending = os.path.splitext(name)[1]
+        return ending not in self._endings if ending in _BY_PRODUCT_ENDINGS else bool(_BY_PRODUCT_NAME.fullmatch(name))
+
+    def _is_spelled_out(self, entry: os.DirEntry[str]) -> bool:
+        return entry.name in self._words or os.path.splitext(entry.name)[1] in self._endings
+
+
+def _holds_other_things(folder: str) -> bool:
+    """The working, home, script's and temporary folders, and those above them, fill up with what is not input."""
+    script = getattr(sys.modules.get("__main__"), "__file__", None) or "."
+    places = [".", os.path.expanduser("~"), os.path.dirname(script), os.environ.get("TMPDIR", "/tmp"), "/tmp"]
+    inside = os.path.join(folder, "")
+    return any(os.path.join(os.path.realpath(place), "").startswith(inside) for place in places)
