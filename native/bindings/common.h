@@ -75,6 +75,7 @@ void without_gil(Work work) {
   if (error) std::rethrow_exception(error);
 }
 
+void bind_cache(nb::module_& module);
 void bind_memory(nb::module_& module);
 void bind_order(nb::module_& module);
 void bind_tfrecord(nb::module_& module);

@@ -23,4 +23,5 @@ NB_MODULE(_native, module) {
   stoker::bind_memory(module);
   stoker::bind_order(module);
   stoker::bind_tfrecord(module);
+  stoker::bind_cache(module);
 }

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 from numpy.typing import NDArray
 
@@ -104,3 +104,21 @@ def mend_header(header: bytes, /) -> int: ...
 def find_header(block: bytes, start: int, /) -> int: ...
 def crc32c(data: _Readable | memoryview, kernel: str | None = None) -> int: ...
 def crc_kernels() -> list[str]: ...
+
+VARIES: int
+ABSENT: int
+DAMAGED: int
+
+class Segment:
+    @overload
+    def __init__(self, records: bytes, records_mapped: int, ends: bytes, ends_mapped: int, salt: int, /) -> None: ...
+    @overload
+    def __init__(self, records: _Array, ends: _Array, salt: int, /) -> None: ...
+
+def pack_records(
+    fields: Sequence[tuple[_Readable, _Array | None]], count: int, salt: int, first: int, out: _Array, /
+) -> None: ...
+def unpack_records(
+    segments: tuple[Segment | None, ...], runs: _Array, tags: _Array, widths: Sequence[int], pool: Pool, /
+) -> tuple[list[Buffer], int, int]: ...
+def write_parts(parts: Sequence[tuple[bytes, int, _Readable]], /) -> int: ...
