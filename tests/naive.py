@@ -223,6 +223,12 @@ def prefetch(program, lap, after, size):
 
 
 @operator
+def cache(program, lap, after, where):
+    made = enumerate(rows(program.inputs[0], mix(0, 0)))
+    return (row._replace(split=0, ordinal=position, sub=0, lap=lap) for position, row in made)
+
+
+@operator
 def shuffle(program, lap, after, size, seed, reshuffle):
     base = mix(upstream(program, "shuffle"), seed)
     key = mix(base, lap) if reshuffle else base

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import uuid
 import warnings
 
 import numpy as np
@@ -178,6 +179,13 @@ def add_other_input(program, facts, random):
     )
 
 
+def add_cache(program, facts, random):
+    # A stream with a failure in it cannot be filled, and a failure is only sure to keep its place after maps.
+    positional = all(own.name in ("values", "map", "random_map", "prefetch") for own in program.walk())
+    facts.random_access = not facts.may_fail or (facts.random_access and positional)
+    return program.then("cache", random.choice(["memory", "disk"]))
+
+
 def random_program(random, most=6):
     program, facts = random_source(random)
     size = sum(1 for _ in interpret(program))
@@ -187,7 +195,7 @@ def random_program(random, most=6):
         program = program.then("sample", [1 + n % 3 * 2 * (n % 4) for n in range(size)], random.randrange(20))
     adders = [add_element_operator, add_order_operator, add_group_operator, add_expanding_operator, add_other_input]
     for _ in range(random.randint(0, most)):
-        program = random.choices(adders, [4, 4, 2, 1.3, 1.3])[0](program, facts, random)
+        program = random.choices([*adders, add_cache], [4, 4, 2, 1.3, 1.3, 1.3])[0](program, facts, random)
     return program
 
 
@@ -231,8 +239,11 @@ def build(program, folder):
         return dataset.random_map(arguments[0], seed=arguments[1])
     if name == "ignore_errors":
         return dataset.ignore_errors(max_errors=arguments[0])
+    if name == "cache":
+        # A folder of its own, so that each dataset starts with nothing stored.
+        arguments = (f"{folder}/cache-{uuid.uuid4().hex}",) if arguments == ("disk",) else ()
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "skip.. after a shuffle")
+        warnings.filterwarnings("ignore", "skip.. after a shuffle|cache.. after .* freezes")
         return getattr(dataset, name)(*others, *arguments)
 
 

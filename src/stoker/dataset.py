@@ -30,13 +30,14 @@ from stoker.operators.pack import Documents, Pack
 from stoker.operators.padding import Padding
 from stoker.operators.selection import Fraction, Sample, Urn, is_part, part_by_key, part_of
 from stoker.operators.window import Window
-from stoker.plan.node import Epochs, Node, count_upstream, rewritten
+from stoker.plan.node import Epochs, Node, Scope, count_upstream, rewritten
 from stoker.plan.positions import chain_label
 from stoker.plan.stage import Apply
 from stoker.plan.step import Overrides, Step
 from stoker.runtime.chunk import ENDLESS, new_tags
 from stoker.runtime.memory import parse_size
 from stoker.runtime.run import Settings
+from stoker.storage.paths import Path
 
 _LOOKING = Settings(executor="inline")
 
@@ -302,6 +303,16 @@ class Dataset:
             warnings.warn(waste, stacklevel=2)
         return Dataset(node)
 
+    def cache(self, path: Path | None = None, *, version: object = None) -> Dataset:
+        """Keeps the elements of epoch 0, in memory or in the folder `path`, and gives them random access.
+
+        On disk they are kept under a fingerprint of the inputs and the code before this point, so a change to
+        either starts a new cache. `version` joins it, and stands for whatever cannot be fingerprinted.
+        """
+        from stoker.operators.cache.node import Cache
+
+        return Dataset(Cache.of(self._node, path, version, _scope_of_its_own))
+
     def prefetch(self, buffer_size: int | None = None) -> Dataset:
         """Keeps `buffer_size` elements ready at this point. Without it, prefetching is automatic."""
         return self._apply(Prefetch(optional_count("buffer_size", buffer_size, 0) or None))
@@ -386,7 +397,12 @@ class NoRandomAccess(PipelineError, TypeError):
 
 def _uneven(node: Node) -> Node:
     """One rank may peek alone, and must not wait for the others."""
-    return dataclasses.replace(node, even=None) if isinstance(node, Distribute) else node
+    return dataclasses.replace(node, even=None) if isinstance(node, Distribute) else node.peeked()
+
+
+def _scope_of_its_own(inline: bool) -> Scope:
+    """For a cache that must be filled outside a pass."""
+    return new_scope(new_resources(_LOOKING if inline else Settings()), 0)
 
 
 def _node_of(value: Any) -> Node | None:
@@ -399,7 +415,7 @@ def inputs_for(name: str, datasets: Sequence[Any]) -> tuple[Node, ...]:
         given = ", ".join(type(dataset).__name__ for dataset in datasets) or "nothing"
         raise PipelineError(f"{name} needs datasets, but was given {given}. Start each with a source of Stoker's.")
     nodes = [dataset._node for dataset in datasets]
-    ways = {(node.found, node.even) for root in nodes for node in root.walk() if isinstance(node, Distribute)}
+    ways = {(node.found, node.even) for root in nodes for node in root.history() if isinstance(node, Distribute)}
     if len(ways) > 1:
         raise PipelineError(
             f"The datasets of {name} are distributed in different ways. Call distribute() once, after it."

@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from stoker.cli import demo, inspect
+from stoker.cli import cache, demo, inspect
 from stoker.cli.text import printable
 from stoker.errors import StokerError
 
@@ -17,6 +17,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+app.command()(cache.cache)
 app.command()(demo.demo)
 app.command()(inspect.inspect)
 

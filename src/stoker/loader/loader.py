@@ -12,7 +12,7 @@ from stoker.loader import state as saved
 from stoker.loader.iterator import Pass, Progress
 from stoker.machine import limits
 from stoker.plan.explain import explain
-from stoker.plan.node import Epochs, Node, Scope
+from stoker.plan.node import Epochs, Node, Scope, rewritten
 from stoker.plan.passes import plan, split_between_ranks
 from stoker.plan.signature import signature_of
 from stoker.runtime.lifetime import Lifetime
@@ -156,7 +156,10 @@ class Loader:
 
 
 def length_of(root: Node) -> int | None:
-    return split_between_ranks(root.pinned()).length()
+    root = root.pinned()
+    if any(node.measured() is None for node in root.walk()):
+        return None
+    return split_between_ranks(rewritten(root, lambda node: node.measured() or node)).length()
 
 
 def known_length(root: Node) -> int:

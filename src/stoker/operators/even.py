@@ -24,12 +24,12 @@ from stoker.runtime.shares import Dealt, Share, inputs_of
 
 
 def has_mask(root: Node) -> bool:
-    return any(isinstance(node, Batch) and node.collate.mask for node in root.walk())
+    return any(isinstance(node, Batch) and node.collate.mask for node in root.history())
 
 
-def evened(root: Node, even: str) -> Node:
+def evened(root: Node, even: str, countable: bool = True) -> Node:
     """Evens the rows just before the last batch, so that the ranks' batches have equal sizes too."""
-    counted = root.length() is not None
+    counted = countable and root.length() is not None
     path = [root]
     while isinstance(node := path[-1], Apply | IgnoreErrors | Slice | Repeat) and node.parent.share:
         if isinstance(node, Repeat) and not counted:

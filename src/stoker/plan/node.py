@@ -88,6 +88,12 @@ class Node:
         for parent in self.parents:
             yield from parent.walk()
 
+    def history(self) -> Iterator[Node]:
+        """`walk`, and on into what each cache is made from."""
+        yield self
+        for parent in self.parents:
+            yield from parent.history()
+
     # What it is.
 
     def label(self) -> str:
@@ -109,6 +115,10 @@ class Node:
     def length(self) -> int | None:
         """None where it would take a scan."""
         return None
+
+    def measured(self) -> Node | None:
+        """For `len`: this node with any length that is known by now, or None if asking for it would fill a cache."""
+        return self
 
     def obstacle(self) -> str | None:
         """Why there is no random access, or None if there is."""
@@ -183,6 +193,10 @@ class Node:
         """This node with random access, where that takes an index."""
         return self.over(*(parent.indexed() for parent in self.parents))
 
+    def peeked(self) -> Node:
+        """This node for `peek`, which leaves nothing behind."""
+        return self
+
     def unordered(self) -> Node:
         """The same rows in any order, for a full shuffle. A source picks one on which ranks agree even if each
         has listed its files differently."""
@@ -215,6 +229,11 @@ class Node:
     def passes_split(self) -> bool:
         """Splitting its input between ranks gives each of its samples once."""
         return False
+
+    @property
+    def reads_own_files(self) -> bool:
+        """It is a source that `distribute` has given whole files."""
+        return bool(self.share) and not self.parents
 
     def by_split(self, share: Share) -> Node | None:
         """A source that reads only this rank's files, if it has files."""
@@ -284,4 +303,4 @@ def rewritten(node: Node, rewrite: Callable[[Node], Node]) -> Node:
 
 def count_upstream(node: Node, test: Callable[[Node], bool]) -> int:
     """Tells a random stage from others like it, in a way that adding other operators does not disturb."""
-    return sum(map(test, node.walk()))
+    return sum(map(test, node.history()))

@@ -71,7 +71,7 @@ def zip(*datasets: Any) -> Dataset:
     nest = datasets[0] if len(datasets) == 1 and not isinstance(datasets[0], Dataset) else datasets
     layout, leaves = nests.flatten(tuple(nest) if isinstance(nest, list) else nest)
     node = Zip(inputs_for("zip", leaves), layout)
-    if any(source.share and not source.parents for source in node.resolved().walk()):
+    if any(source.reads_own_files for source in node.resolved().walk()):
         raise PipelineError(
             "distribute() gives each rank whole files, and need not pick matching ones for both sides of zip. "
             "Pass index= to the readers, or call distribute() after zip."

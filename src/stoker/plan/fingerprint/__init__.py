@@ -6,17 +6,24 @@ pickled state say too much or too little defines `fingerprinted()`, which return
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from stoker.plan.node import Node
 
 
-def fingerprint(node: Node, version: object = None, *, outputs: Iterable[str] = ()) -> str:
-    """A hex digest of an unplanned, pinned node and all that is upstream of it.
+class Fingerprint(NamedTuple):
+    key: str  # in hex digits
+    inputs_changed: Callable[[], bool]  # looks again at the files and folders that went into the key
+
+
+def fingerprint(node: Node, version: object = None, *, outputs: Iterable[str] = ()) -> Fingerprint:
+    """That of an unplanned, pinned node and all that is upstream of it.
 
     An object that cannot be fingerprinted raises `PipelineError`, unless `version` is given: then it counts by its
     type. `outputs` are folders that never count as inputs, such as that of the cache itself.
     """
     from stoker.plan.fingerprint.walk import Walk  # Only a cache on disk needs it, so `import stoker` does not wait.
 
-    return Walk(version, outputs).key(node)
+    walk = Walk(version, outputs)
+    return Fingerprint(walk.key(node), walk.inputs.changed)

@@ -51,6 +51,8 @@ class Inputs:
         self._folders: set[str] = set()  # each ends in a separator, or else in the start of its entries' names
         self._endings: set[str] = set()
         self._words: set[str] = set()
+        self._stamps: dict[str, bytes] = {}
+        self._digests: dict[tuple[str, str], bytes] = {}
 
     def look(self, text: str, literal: bool) -> tuple[bytes, str | None]:
         """The stamp of the file that `text` names, or the folder that it names."""
@@ -65,8 +67,9 @@ class Inputs:
             return b"", None
         if text.startswith(_NOT_FILES) and not text.startswith(_IN_MEMORY):
             return b"", None
+        path = os.path.expanduser(text) if text[0] == "~" else text
         try:
-            status = os.stat(os.path.expanduser(text) if text[0] == "~" else text)
+            status = os.stat(path)
         except (OSError, ValueError):
             # "data/{}.npy" and "data/*.npy", or the "data/part-" of an f-string, name the files that start so.
             folder = _PLACEHOLDER.split(text, 1)[0]
@@ -74,8 +77,10 @@ class Inputs:
                 return b"", None
             self._endings.update(_ENDING.findall(text))
         else:
+            if stat.S_ISREG(status.st_mode):
+                return self._stamps.setdefault(path, stamp_of(status)), None
             if not stat.S_ISDIR(status.st_mode):
-                return stamp_of(status) if stat.S_ISREG(status.st_mode) else b"", None
+                return b"", None
             folder = os.path.join(text, "")
         self._folders.add(folder)
         return b"", folder
@@ -88,7 +93,18 @@ class Inputs:
                 real = os.path.realpath(folder)
             except ValueError:  # No path can hold its characters.
                 continue
-            yield name, self._digest(real, start)
+            if (digest := self._digest(real, start)) is not None:
+                self._digests[real, start] = digest
+            yield name, digest
+
+    def changed(self) -> bool:
+        """Whether a file or a folder is no longer as it was stamped."""
+        try:
+            if any(stamp_of(os.stat(path)) != stamp for path, stamp in self._stamps.items()):
+                return True
+        except OSError:
+            return True
+        return any(self._digest(*folder) != digest for folder, digest in self._digests.items())
 
     def _digest(self, root: str, start: str) -> bytes | None:
         entries = [entry for entry in self._entries(root) if entry.name.startswith(start)]

@@ -72,7 +72,7 @@ def _pickled(value: Any) -> Shape | Opaque:
     kind = type(value)
     had_slot_names = "__slotnames__" in vars(kind)
     try:
-        reduced = kind.__reduce_ex__(value, 4)
+        reduced = kind.__reduce_ex__(value, 4)  # type: ignore[call-arg]
     finally:
         if not had_slot_names and "__slotnames__" in vars(kind):  # Python leaves this note on the class.
             delattr(kind, "__slotnames__")

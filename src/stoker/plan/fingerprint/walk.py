@@ -53,7 +53,7 @@ class Walk:
 
     def __init__(self, version: object, outputs: Iterable[str]) -> None:
         self._version = version
-        self._inputs = Inputs(outputs)
+        self.inputs = Inputs(outputs)
         self._seen: dict[int, _Vertex] = {}
         self._current: _Vertex | None = None
         self._mentions: dict[str, tuple[_Vertex | None, int]] = {}
@@ -75,7 +75,7 @@ class Walk:
         version = Text(self._version) if isinstance(self._version, str) else self._version
         python = Text(sys.implementation.cache_tag or sys.version)
         digest = sha256(self._digest(Shape("stoker.fingerprint 1", [python, version, without_prefetch(node)])))
-        for folder, stamp in self._inputs.folders():
+        for folder, stamp in self.inputs.folders():
             if stamp is None and self._version is None:
                 what = f"the folder {folder!r}, which has more than {MOST_ENTRIES:,} entries"
                 raise _refusal(what, *self._mentions[folder])
@@ -83,7 +83,7 @@ class Walk:
         return digest.hexdigest()
 
     def _string(self, text: str, literal: bool = False) -> bytes:
-        stamp, folder = self._inputs.look(text, literal)
+        stamp, folder = self.inputs.look(text, literal)
         if folder and self._current:
             self._mentions.setdefault(folder, (self._current, len(self._current.pieces)))
         return _text(text) + stamp

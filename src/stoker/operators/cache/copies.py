@@ -1,0 +1,32 @@
+"""Copies of arbitrary elements, so that nothing done to one that was delivered reaches a cache in memory."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import numpy as np
+
+from stoker.runtime import nests, ragged
+
+_IMMUTABLE = frozenset({int, float, bool, complex, str, bytes, type(None)})
+
+
+def copied(value: Any) -> Any:
+    """What cannot be copied, such as an open file or a lock, is shared."""
+    kind = type(value)
+    if kind in _IMMUTABLE:
+        return value
+    if kind is dict:
+        return {key: copied(item) for key, item in value.items()}
+    if kind is list or kind is tuple:
+        return kind([item if type(item) in _IMMUTABLE else copied(item) for item in value])
+    if nests.is_tensor(value) or (isinstance(value, np.ndarray | ragged.RaggedArray) and not value.dtype.hasobject):
+        return nests.snapshot(value)
+    try:
+        # A deep copy of a ragged row would no longer be one.
+        leaves = nests.flatten(value)[1] if nests.branch_of(value) else []
+        twin = copy.deepcopy(value, {id(leaf): copied(leaf) for leaf in leaves})
+    except Exception:
+        return nests.snapshot(value)
+    return ragged.marked(twin) if ragged.is_row(value) else twin

@@ -1,0 +1,112 @@
+"""The files in the folder of a cache, as docs/cache.md describes them."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import re
+import struct
+from collections.abc import Callable
+from typing import Any
+
+from stoker import _native
+from stoker.storage.atomic import replacing
+
+MAGIC = b"STOKERCA"
+VERSION = 1
+_HEADER = struct.Struct("<8sII")  # magic, version, CRC32C of the JSON after it
+
+ABOUT, END, SKIPPED = "about.meta", "end.meta", "skipped.meta"
+FOLDER = re.compile(r"stoker-[0-9a-f]{32}")
+MANIFEST = re.compile(r"([0-9a-f]{16})\.meta")
+_TAG = "CACHEDIR.TAG"
+_TAG_TEXT = b"Signature: 8a477f597d28d172789f06886806bc55\n# A cache of Stoker's. It is rebuilt if it is removed.\n"
+_NAME = rf"([0-9a-f]{{16}}\.(meta|rows|ends)|(about|end|skipped)\.meta|(turn|part-\d+)\.lock|{re.escape(_TAG)})"
+OWN_FILE = re.compile(rf"{_NAME}|\.{_NAME}\.[0-9a-f]{{12}}\.tmp")
+
+
+class Damaged(Exception):
+    """A document is not as this release writes it."""
+
+
+class Folder:
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    @staticmethod
+    def of(root: str, key: str) -> Folder:
+        return Folder(os.path.join(root, f"stoker-{key[:32]}"))
+
+    def file(self, name: str) -> str:
+        return os.path.join(self.path, name)
+
+    def _owner(self, name: str) -> str:
+        """Written into each document, so that one which was copied from elsewhere does not pass."""
+        return f"{os.path.basename(self.path)}/{name}"
+
+    def create(self, pipeline: str) -> None:
+        if not os.path.exists(self.file(ABOUT)):
+            self._write(_TAG, _TAG_TEXT)  # Backup tools pass over a folder that has one.
+            self.write(ABOUT, {"pipeline": pipeline})
+
+    def write(self, name: str, fields: dict[str, Any]) -> None:
+        body = json.dumps({"file": self._owner(name), **fields}, separators=(",", ":")).encode()
+        self._write(name, _HEADER.pack(MAGIC, VERSION, _native.crc32c(body)) + body)
+
+    def _write(self, name: str, data: bytes) -> None:
+        # Not durable: what a power cut tears fails its checksum, and is made again.
+        with replacing([self.file(name)], durable=False) as (draft,), open(draft, "wb") as file:
+            file.write(data)
+
+    def read(self, name: str) -> dict[str, Any]:
+        with open(self.file(name), "rb", buffering=0) as file:
+            data = file.readall()
+        body = data[_HEADER.size :]
+        if data[: _HEADER.size] != _HEADER.pack(MAGIC, VERSION, _native.crc32c(body)) or not body:
+            raise Damaged(name)
+        fields: dict[str, Any] = json.loads(body)
+        if fields["file"] != self._owner(name):
+            raise Damaged(name)
+        return fields
+
+    def get(self, name: str) -> dict[str, Any]:
+        """Empty if it is missing or damaged."""
+        try:
+            return self.read(name)
+        except (OSError, Damaged):
+            return {}
+
+    def remove(self, *names: str) -> None:
+        for name in names:
+            with contextlib.suppress(OSError):
+                os.unlink(self.file(name))
+
+    def lock(self, name: str) -> Callable[[], None] | None:
+        """Returns what releases it, or None if it is held. It is also released when its process dies.
+
+        Locks only spare work, since no two writers share a file. So where there can be none, everyone gets one.
+        """
+        try:
+            os.makedirs(self.path, exist_ok=True)
+            file = open(self.file(f"{name}.lock"), "ab", buffering=0)  # noqa: SIM115
+        except OSError:
+            return lambda: None
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                file.close()
+                return None
+        holder = os.getpid()
+
+        def release() -> None:
+            # A forked child shares the lock. It must neither end it for its parent, nor keep it alive.
+            if os.getpid() == holder:
+                with contextlib.suppress(OSError, ValueError):
+                    fcntl.flock(file, fcntl.LOCK_UN)
+            file.close()
+
+        return release

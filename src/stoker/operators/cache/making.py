@@ -1,0 +1,155 @@
+"""Runs the pipeline before a cache over a stretch of missing rows, and stores them as they come."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+
+from stoker.errors import DataError, StateError
+from stoker.operators.cache.contents import Contents
+from stoker.operators.cache.store import Store
+from stoker.operators.cache.upstream import FIRST_LAP, Upstream
+from stoker.operators.cache.values import Unstorable
+from stoker.plan.node import Scope
+from stoker.runtime.chunk import ENDLESS, Chunk, State, Trail, new_tags, position_trail
+from stoker.runtime.cursor import Cursor, Wanted
+from stoker.runtime.run import Resources, Skipped
+
+MOST_ROWS = 1 << 14
+_MOST_WANTED = 1 << 20
+
+
+class Making(Cursor):
+    """Gives the rows from `start` to `stop`, tagged by position. It may end sooner, at `position`.
+
+    A failed row is never stored. In a stream nothing after it is either, since it might have been any number of
+    rows, and so the places of the later ones are not known. For the same reason the stream is then read to its end.
+    """
+
+    def __init__(
+        self, contents: Contents, upstream: Upstream, scope: Scope, start: int, stop: int, writes: Callable[[], bool]
+    ) -> None:
+        self._contents, self._store, self._upstream, self._writes = contents, contents.store, upstream, writes
+        self._outer, self._start, self._stop = scope, start, stop
+        self._resources = copy.copy(scope.resources)
+        self._resources.skipped = {}
+        self._skips_seen = 0
+        self._scope = scope.child(lap=FIRST_LAP, resources=self._resources)
+        self._failed_at: int | None = None
+        self.at_end = False  # of the whole pipeline
+        self.position, state, wanted = start, None, None
+        if not upstream.positional:
+            points = (point for point in self._store.checkpoints(start) if point[1]["plan"] == upstream.checksum)
+            self.position, saved = next(points, (0, {"cursor": None}))
+            state = saved["cursor"]
+        else:
+            state = position_trail(start)
+            if stop < (upstream.node.length() or 0):  # Or it would run ahead into rows that are stored.
+                self._stop = min(stop, start + _MOST_WANTED)
+                wanted = Wanted(np.arange(start, self._stop), None)
+        self._resumed = state is not None and not upstream.positional
+        self._source = self._scope.open(upstream.planned, state, wanted)
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether the positions that it gives are those of the store."""
+        return self._failed_at is None
+
+    def _next(self, most: int) -> Chunk | None:
+        self._scope.lifetime.check()
+        first = self.position
+        most = min(self._start - first, MOST_ROWS) if first < self._start else min(most, self._stop - first)
+        chunk = self._read(most) if most else None
+        self._note_skips()
+        if chunk is None:
+            self._end(reached=most > 0 and not self._upstream.positional)
+            return None
+        self.position += len(chunk)
+        if self._failed_at is None and self._writes():
+            self._keep(first, chunk)
+        if chunk.failures and not self._upstream.positional and self._failed_at is None:
+            self._spoil(first + min(chunk.failures))
+        chunk = Chunk(chunk.block, new_tags(len(chunk), 0, first, self._outer.lap), chunk.failures, position_trail)
+        return chunk.take(slice(0)) if first < self._start else chunk
+
+    def _read(self, most: int) -> Chunk | None:
+        try:
+            return self._source.read(most)
+        except StateError as error:
+            if not self._resumed:
+                raise
+            self._store.discard_all()
+            raise DataError(
+                f"{self._store.name}: the pipeline before the cache no longer gives the elements that it was being "
+                "filled with, so those have been removed. Run again, and make it give the same elements each time.",
+                self._store.name,
+            ) from error
+
+    def _keep(self, first: int, chunk: Chunk) -> None:
+        start, positional = 0, self._upstream.positional
+        for stop in [*sorted(chunk.failures), len(chunk)][: None if positional else 1]:
+            if stop > start:
+                block = chunk.block if stop - start == len(chunk) else chunk.block.take(slice(start, stop))
+                after = functools.partial(_state, self._upstream.checksum, chunk.trail, chunk.mark(stop - 1) + 1)
+                try:
+                    self._store.put(first + start, block, stop - start, None if positional else after)
+                except Unstorable as error:
+                    raise error.error(f"element {first + start + error.row}") from None
+            start = stop + 1
+        self._store.charge(self._outer)
+
+    def _spoil(self, position: int) -> None:
+        self._failed_at, self._stop = position, ENDLESS
+        if self._contents.spoiled == (position, False):
+            self._contents.spoiled = (position, True)
+            warnings.warn(
+                f"cache() cannot keep what follows element {position}, which fails in each pass, so that is computed "
+                "each time. Call ignore_errors() before cache().",
+                stacklevel=1,
+            )
+
+    def _end(self, reached: bool) -> None:
+        self._scope.lifetime.stop()
+        self.at_end = reached
+        if reached and self._failed_at is not None:
+            self._contents.spoiled = self._contents.spoiled or (self._failed_at, False)
+        elif reached and self._writes():
+            self._store.finish(self.position)
+
+    def _note_skips(self) -> None:
+        if len(skipped := self._resources.skipped) > self._skips_seen:
+            for key, loss in list(skipped.items())[self._skips_seen :]:
+                self._skips_seen += 1
+                self._outer.resources.skipped.setdefault(key, loss)
+                self._store.skipped.setdefault(
+                    key, [loss.stage, loss.element, str(loss.error), type(loss.error).__name__, loss.rows]
+                )
+
+
+def _state(checksum: int, trail: Trail, mark: int) -> State:
+    return {"plan": checksum, "cursor": trail(mark)}
+
+
+def list_skips(store: Store, resources: Resources) -> None:
+    """Tells a loader what was dropped on the way into the cache, whoever filled it."""
+    for key, (stage, element, message, kind, rows) in list(store.skipped.items()):
+        if key not in resources.skipped:
+            error = DataError(f"{kind}: {message} (when the cache was filled)")
+            resources.skipped[key] = Skipped(error, stage, element, rows)
+
+
+def unwritable(store: Store) -> str:
+    reason = store.trouble and (store.trouble.strerror or store.trouble)
+    return f"{store.name}: the cache cannot be written ({reason})"
+
+
+def warn_unwritable(store: Store) -> None:
+    warnings.warn(
+        f"{unwritable(store)}, so the elements that it lacks are computed in each pass. Make room, as with "
+        "`stoker cache --clear`, or give cache() another path.",
+        stacklevel=1,
+    )

@@ -1,0 +1,178 @@
+"""Reads a cache, in order or by position. What it lacks, or has lost, is computed."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from stoker.errors import DataError, StateError
+from stoker.operators.cache.classes import UnknownClass
+from stoker.operators.cache.contents import Contents
+from stoker.operators.cache.filling import fill
+from stoker.operators.cache.making import MOST_ROWS, Making, list_skips, warn_unwritable
+from stoker.operators.cache.store import Absent
+from stoker.plan.node import Scope
+from stoker.runtime.chunk import ENDLESS, ORDINAL, TAG_FIELDS, Chunk, Rows, gather_by, new_tags, position_trail
+from stoker.runtime.cursor import Cursor
+from stoker.runtime.lifetime import Lifetime
+from stoker.runtime.ragged import Array
+from stoker.runtime.run import Context
+
+NewScope = Callable[[bool], Scope]  # for work outside any pass. It is told whether to start no threads.
+
+_MOST_REPAIRS = 3
+
+
+class InOrder(Cursor):
+    """It never waits for another reader. While another process has the turn to write, it computes for itself."""
+
+    def __init__(self, contents: Contents, scope: Scope, position: int, fills: bool) -> None:
+        self._contents, self._store, self._upstream = contents, contents.store, contents.in_order
+        self._outer, self._scope, self._position, self._fills = scope, scope.child(), position, fills
+        self._making: Making | None = None
+        self._length: int | None = None
+        self._started = self._warned = False
+
+    def _start(self) -> None:
+        store, self._started = self._store, True
+        store.trouble = None
+        store.refresh()
+        store.charge(self._outer)
+        list_skips(store, self._scope.resources)
+        self._scope.lifetime.on_stop(store.settle)
+        self._length = store.length
+        if self._upstream.positional:
+            for node in reversed(list(self._upstream.node.walk())):
+                node.prepare(self._scope)
+            self._length = self._upstream.node.length()
+
+    def _next(self, most: int) -> Chunk | None:
+        self._scope.lifetime.check()
+        if not self._started:
+            self._start()
+        try:
+            chunk = self._made(self._making, most) if self._making else self._stored(most)
+        finally:
+            if self._scope.lifetime.stopped:  # A chunk may have been added after the pass was closed.
+                self._store.settle()
+        if chunk is None:
+            self._scope.lifetime.stop()
+        if self._store.trouble and not self._warned:
+            self._warned = True
+            warn_unwritable(self._store)
+        return chunk
+
+    def _stored(self, most: int) -> Chunk | None:
+        store, first = self._store, self._position
+        end = ENDLESS if self._length is None else self._length
+        if first >= end:
+            return None
+        fitting = max(self._scope.resources.ledger.chunk_bytes // store.row_bytes(first), 1)
+        stop = min(first + min(most, fitting, MOST_ROWS), end)
+        gap = store.first_gap(first, stop)
+        if gap is None or gap[0] > first:
+            tags = new_tags((gap[0] if gap else stop) - first, 0, first, self._scope.lap)
+            with contextlib.suppress(Absent):
+                chunk = _read(self._contents, tags, self._scope.context(), self._child_scope, consecutive=True)
+                chunk.trail, self._position = position_trail, first + len(chunk)
+                return chunk
+        elif (gap := store.first_gap(first, end)) and gap[0] == first:
+            self._making = Making(self._contents, self._upstream, self._scope, *gap, writes=self._writes)
+        return _no_rows()
+
+    def _made(self, making: Making, most: int) -> Chunk | None:
+        chunk = making.read(most)
+        if chunk is None:
+            self._making = None
+            if making.position < self._position:
+                raise StateError(
+                    f"{self._position} elements of cache() have been delivered, but the pipeline before it now ends "
+                    f"after {making.position}. It must give the same elements each time."
+                )
+            return None if making.at_end else _no_rows()
+        self._position += len(chunk)
+        if self._upstream.positional and self._position == self._length and self._writes():
+            self._store.finish(self._position)
+        if not chunk.failures and making.is_sound:
+            # As later passes will have them, down to their types.
+            with contextlib.suppress(Absent, UnknownClass):
+                chunk.block = self._store.read(chunk.tags, self._scope.resources.ledger.pool, consecutive=True).block
+        return chunk
+
+    def _writes(self) -> bool:
+        return self._fills and self._store.takes_turn()
+
+    @contextlib.contextmanager
+    def _child_scope(self) -> Iterator[Scope]:
+        scope = self._scope.child()
+        try:
+            yield scope
+        finally:
+            scope.lifetime.stop()
+
+
+def _no_rows() -> Chunk:
+    return Chunk(Rows([]), np.empty((0, TAG_FIELDS), np.int64))
+
+
+def by_position(contents: Contents, tags: Array, context: Context, new_scope: NewScope) -> Chunk:
+    store, upstream = contents.store, contents.by_position
+
+    @contextlib.contextmanager
+    def scope_of_task() -> Iterator[Scope]:
+        scope = new_scope(context.inline or any(node.inline for node in upstream.node.walk()))
+        link = Lifetime(context.lifetime)
+        link.on_stop(scope.lifetime.stop)
+        try:
+            yield scope
+        finally:
+            link.stop()
+            scope.lifetime.close()
+
+    def fetch(is_stored: int, own: Array) -> Chunk:
+        return _read(contents, own, context, scope_of_task) if is_stored else upstream.gather(own, context)
+
+    for _ in range(_MOST_REPAIRS):
+        try:
+            return fetch(True, tags)
+        except Absent as absent:
+            lost = absent.lost
+        if upstream.positional and not lost:
+            with contextlib.suppress(Absent):
+                return gather_by(store.holds(tags[:, ORDINAL]).astype(np.int64), tags, fetch)
+        if not (upstream.positional and store.trouble):
+            with scope_of_task() as scope:
+                store.verify(tags, context.pool)  # Else each damaged segment would take a round of its own.
+                fill(contents, scope)
+    if upstream.positional:
+        return fetch(False, tags)
+    raise DataError(
+        f"{store.name}: elements are missing or damaged again after they were rebuilt. Check the disk, and that the "
+        "pipeline before cache() gives the same number of elements each time.",
+        store.name,
+    )
+
+
+def _read(
+    contents: Contents,
+    tags: Array,
+    context: Context,
+    scope: Callable[[], contextlib.AbstractContextManager[Scope]],
+    consecutive: bool = False,
+) -> Chunk:
+    """A class that is defined inside a function exists only once that has run. So a row that names one is computed."""
+    computed: dict[int, Chunk | None] = {}
+    while True:
+        try:
+            return contents.store.read(tags, context.pool, consecutive=consecutive)
+        except UnknownClass as error:
+            # The first row is the cheapest of a stream, and mostly has the same classes.
+            position = error.position if computed else 0
+            if position in computed:
+                contents.store.discard_at(position)
+                raise Absent(lost=True) from None
+            with scope() as own:
+                making = Making(contents, contents.in_order, own, position, position + 1, writes=lambda: False)
+                computed[position] = making.read(1)

@@ -1,0 +1,60 @@
+"""The pipeline before a cache, in the forms that running it needs."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import zlib
+
+from stoker import _native
+from stoker.plan.node import Node, rewritten
+from stoker.plan.passes import pick_rows_first, plan
+from stoker.plan.signature import signature_of
+from stoker.runtime.chunk import LAP, Chunk
+from stoker.runtime.ragged import Array
+from stoker.runtime.run import Context
+
+FIRST_LAP = _native.mix(0, 0)  # that of epoch 0
+
+
+def uneven(root: Node) -> Node:
+    """Steps are evened out at the end of the whole pipeline, so no padding gets into a cache."""
+
+    def strip(node: Node) -> Node:
+        return dataclasses.replace(node, even=None) if getattr(node, "even", None) else node  # type: ignore[call-arg]
+
+    return rewritten(root, strip)
+
+
+class Upstream:
+    def __init__(self, written: Node) -> None:
+        self.written = uneven(written)
+        self.node = pick_rows_first(self.written.resolved())
+        first = self.node
+        while first.row_by_row:
+            first = first.parent
+        # Its stages count through positions, so it can start anywhere, and a failure moves no other row.
+        self.positional = first.gathers and not any(node.inline for node in self.node.walk())
+
+    def __reduce__(self) -> tuple[type, tuple[Node]]:
+        return Upstream, (self.written,)
+
+    @functools.cached_property
+    def planned(self) -> Node:
+        return plan(self.written)
+
+    @functools.cached_property
+    def signature(self) -> str:
+        return ".".join(signature_of(self.planned, rows_pinned=True))
+
+    @functools.cached_property
+    def checksum(self) -> int:
+        """Plans with one key can differ in their states, as a reader does with and without an index."""
+        return zlib.crc32(self.signature.encode(errors="surrogatepass"))
+
+    def gather(self, tags: Array, context: Context) -> Chunk:
+        """Computes rows of a positional pipeline. They keep these tags."""
+        own = tags.copy()
+        own[:, LAP] = FIRST_LAP
+        chunk = self.node.gather(own, context.undivided())
+        return Chunk(chunk.block, tags, chunk.failures)
