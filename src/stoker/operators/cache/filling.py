@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from stoker.errors import StorageError
 from stoker.operators.cache.contents import Contents
-from stoker.operators.cache.making import MOST_ROWS, Making, unwritable, warn_unwritable
+from stoker.operators.cache.making import MAKE_ROOM, MOST_ROWS, Making, unwritable, warn_unwritable
 from stoker.plan.node import Scope
 from stoker.runtime.chunk import ENDLESS, Chunk
 
@@ -71,8 +71,8 @@ def _fill_stream(contents: Contents, scope: Scope) -> None:
         release()
     if store.trouble and not store.is_whole():
         raise StorageError(
-            f"{unwritable(store)}, and random access needs all of it. Make room, as with `stoker cache --clear`, or "
-            "give cache() another path. The next run goes on from what has been written."
+            f"{unwritable(store)}, and random access needs all of it. {MAKE_ROOM} "
+            "The next run goes on from what has been written."
         )
 
 

@@ -20,6 +20,7 @@ from stoker.runtime.cursor import Cursor, Wanted
 from stoker.runtime.run import Resources, Skipped
 
 MOST_ROWS = 1 << 14
+MAKE_ROOM = "Make room, as with `stoker cache FOLDER --clear`, or give cache() another path."
 _MOST_WANTED = 1 << 20
 
 
@@ -149,7 +150,6 @@ def unwritable(store: Store) -> str:
 
 def warn_unwritable(store: Store) -> None:
     warnings.warn(
-        f"{unwritable(store)}, so the elements that it lacks are computed in each pass. Make room, as with "
-        "`stoker cache --clear`, or give cache() another path.",
+        f"{unwritable(store)}, so the elements that it lacks are computed in each pass. {MAKE_ROOM}",
         stacklevel=1,
     )

@@ -1,0 +1,323 @@
+"""A key changes with whatever can change the elements, with nothing else, and is the same in every process."""
+
+import os
+import sqlite3
+import textwrap
+import threading
+
+import numpy as np
+import pytest
+from cache_kit import Calls
+from processes import run_script
+
+import stoker
+from stoker.plan.fingerprint import fingerprint, inputs
+from stoker.plan.node import Node
+from stoker.runtime.frozen import frozen
+from stoker.storage.files import Files, version_of
+
+
+def key(dataset, version=None):
+    return fingerprint(dataset._node.pinned(), version).key
+
+
+def key_of_code(source):
+    """That of a map of the `f` which the source defines."""
+    names = {"__name__": "__main__"}
+    exec(textwrap.dedent(source), names)
+    return key(stoker.range(3).map(names["f"]))
+
+
+# Each is run with one value and then with another in place of `@`.
+CODE = {
+    "constant": ("f = lambda n: n + @", "1", "2"),
+    "type of a constant": ("f = lambda n: n + @", "1", "1.0"),
+    "sign of zero": ("z = @\nf = lambda n: z", "0.0", "-0.0"),
+    "operator": ("f = lambda n: n @ 3", "+", "-"),
+    "global": ("k = @\nf = lambda n: n * k", "1", "2"),
+    "closure": ("f = (lambda k: lambda n: n * k)(@)", "[1]", "[2]"),
+    "default": ("def f(n, k=@): return k", "1", "2"),
+    "keyword default": ("def f(n, *, k=@): return k", "1", "2"),
+    "helper": ("def g(n): return n + @\nf = lambda n: g(n)", "1", "2"),
+    "helper in a comprehension": ("def g(n): return @\nf = lambda n: [g(m) for m in range(n)]", "1", "2"),
+    "mutual recursion": ("def f(n): return g(n)\ndef g(n): return f(n - 1) if n else @", "1", "2"),
+    "partial": ("import functools, operator\nf = functools.partial(operator.add, @)", "1", "2"),
+    "library function": ("import numpy as np\nf = np.@", "sin", "cos"),
+    "library attribute": ("import math\nf = lambda n: math.@(n)", "sin", "cos"),
+    "decorated": ("import functools\ndef g(n): return @\nf = functools.cache(g)", "1", "2"),
+    "instance": ("class A:\n def __call__(s, n): return s.k\nf = A(); f.k = @", "1", "2"),
+    "slots": ("class A:\n __slots__ = 'k',\n def __call__(s, n): return s.k\nf = A(); f.k = @", "1", "2"),
+    "inherited method": ("class A:\n def g(s): return @\nclass B(A):\n def h(s, n): return s.g()\nf = B().h", "1", "2"),
+    "property": ("class A:\n k = property(lambda s: @)\na = A()\nf = lambda n: a.k", "1", "2"),
+    "setting": ("import argparse\nc = argparse.Namespace(k=@)\nf = lambda n: c.k", "1", "2"),
+    "enum": ("import enum\nE = enum.Enum('E', 'a b')\ne = E.@\nf = lambda n: e", "a", "b"),
+    "one cell of an array": ("import numpy as np\na = np.zeros(10**5); a[54321] = @\nf = lambda n: a[n]", "1", "2"),
+    "shape of an array": ("import numpy as np\na = np.zeros(@)\nf = lambda n: a[n]", "(2, 3)", "(3, 2)"),
+    "dtype": ("import numpy as np\na = np.zeros(3, @)\nf = lambda n: a[n]", "'i4'", "'f4'"),
+    "order of a dict": ("d = dict.fromkeys(@)\nf = lambda n: list(d)", "'ab'", "'ba'"),
+    "where strings end": ("d = @\nf = lambda n: d", "['ab', 'c']", "['a', 'bc']"),
+    "pattern": ("import re\np = re.compile(@)\nf = lambda n: p.match(n)", "'a'", "'b'"),
+    "generator's seed": ("import numpy as np\nr = np.random.default_rng(@)\nf = lambda n: r.random()", "1", "2"),
+    "inner dataset": ("import stoker\nd = stoker.range(@)\nf = lambda n: d", "1", "2"),
+}
+
+
+@pytest.mark.parametrize(("source", "one", "other"), CODE.values(), ids=CODE)
+def test_a_change_to_the_code_changes_the_key(source, one, other):
+    first, again, second = (key_of_code(source.replace("@", v)) for v in (one, one, other))
+    assert first == again != second
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("def f(n): return n + 1", '\n\ndef f(n: int):\n    "Adds."\n    # one\n    return (n +\n 1)'),
+        ("k = 1\nf = lambda n: n", "k = 2\nf = lambda n: n"),
+        *[
+            tuple(source.replace("@", value) for value in "12")
+            for source in [
+                "import argparse\nc = argparse.Namespace(k=1, rate=@)\nf = lambda n: c.k",
+                "import logging\nlog = logging.getLogger('unit@')\nf = lambda n: log.debug(n)",
+            ]
+        ],
+        ("a = [1]; b = a\nf = lambda n: (a, b)", "a = [1]; b = [1]\nf = lambda n: (a, b)"),
+        (
+            "import numpy as np\na = np.arange(6).reshape(2, 3)\nf = lambda n: a",
+            "import numpy as np\na = np.asfortranarray(np.arange(6).reshape(2, 3))\nf = lambda n: a",
+        ),
+    ],
+)
+def test_what_cannot_change_the_elements_keeps_the_key(one, other):
+    assert key_of_code(one) == key_of_code(other)
+
+
+def test_each_operator_and_argument_has_a_key_of_its_own():
+    rows = stoker.range(10)
+    datasets = [
+        *(rows, stoker.range(11), stoker.from_sequence([1]), stoker.from_sequence([2])),
+        *(stoker.from_arrays({name: np.arange(3) + n}) for name in "ab" for n in range(2)),
+        *(rows.map(abs), rows.filter(abs), rows.flat_map(range), rows.interleave(range, 2), rows.interleave(range, 3)),
+        *(rows.batch(2), rows.batch(3), rows.batch(3, True), rows.batch(3, mask=True), rows.padded_batch(3)),
+        *(rows.shuffle(), rows.shuffle(seed=1), rows.shuffle(4), rows.take(2), rows.skip(2), rows.repeat(2)),
+        *(rows.random_map(max), rows.random_map(max, seed=1), *rows.split([0.5, 0.5])),
+        *(rows.sample([1] * 10, 3), rows.sample([2] + [1] * 9, 3), rows.ignore_errors()),
+        *(rows.distribute(0, 2), rows.distribute(1, 2), rows.distribute(0, 3), rows.cache(), rows.take(2).cache()),
+        *(stoker.zip(rows, rows), rows.concatenate(rows), stoker.mix([rows, rows]), stoker.mix([rows, rows], [1, 2])),
+    ]
+    assert len(set(map(key, datasets))) == len(datasets)
+
+
+def test_how_a_pipeline_runs_keeps_the_key():
+    shuffled = stoker.range(10).shuffle()
+    before = key(shuffled.map(abs))
+    list(shuffled)
+    assert key(shuffled.prefetch(3).map(abs, 4, executor="threads").prefetch()) == before
+
+
+def test_the_key_is_the_same_in_every_process(tmp_path):
+    stoker.write_tfrecord(({"x": n} for n in range(9)), tmp_path / "data", num_shards=2)
+    script = """
+    import dataclasses, enum, functools, os, pathlib, random, sys
+    import numpy as np, stoker
+    from stoker.plan.fingerprint import fingerprint
+
+    clutter = [object() for _ in range(random.randrange(1000))]
+    WORDS = {"one", "two", "three", frozenset({"four", "five"})}
+    Mode = enum.Enum("Mode", "fast slow")
+
+    @dataclasses.dataclass(frozen=True)
+    class Link:
+        name: str
+        others: list = dataclasses.field(hash=False, default_factory=list)
+
+    links = {Link(name) for name in "abcdef"}
+    for link in links:
+        link.others.append(links)
+
+    @functools.lru_cache
+    def helper(n):
+        return n in {"x", "y", "z"} and random.random()
+
+    def load(row, table=np.eye(3), folder=pathlib.Path(sys.argv[1])):
+        import json
+        return helper(row), WORDS, links, Mode.fast, json.dumps(np.sin(table)), os.listdir(folder)
+
+    for n in range(random.randrange(5)):
+        helper(n)
+    records = stoker.read_tfrecord(sys.argv[1], {"x": stoker.Fixed("int64")})
+    print(fingerprint(records.shuffle().map(load).batch(2)._node.pinned()).key)
+    """
+    runs = [run_script(script, tmp_path, env=os.environ | {"PYTHONHASHSEED": str(seed)}) for seed in range(4)]
+    assert [run.stderr for run in runs] == [""] * 4
+    assert len({run.stdout for run in runs}) == 1
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "import helpers\nf = lambda n: helpers.scale(n)",
+        "from helpers import scale as f",
+        "def f(n):\n    from helpers import scale\n    return scale(n)",
+    ],
+)
+def test_an_edit_to_an_imported_helper_is_recomputed(use, tmp_path):
+    script = f"{use}\nimport stoker\nprint(list(stoker.range(3).map(f).cache('cache')))"
+    (tmp_path / "helpers.py").write_text("from deeper import inner\ndef scale(n): return inner(n)")
+    for factor, unused, expected in [(2, 0, "[0, 2, 4]"), (2, 1, "[0, 2, 4]"), (3, 1, "[0, 3, 6]")]:
+        (tmp_path / "deeper.py").write_text(f"def unused(): return {unused}\ndef inner(n): return n * {factor}")
+        done = run_script(script, cwd=tmp_path, env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"})
+        assert done.stdout.strip() == expected, done.stderr
+    assert len(list((tmp_path / "cache").iterdir())) == 2
+
+
+def test_an_edit_to_a_closure_value_is_recomputed(tmp_path):
+    def scaled(factor):
+        return list(stoker.range(3).map(lambda n: n * factor).cache(tmp_path))
+
+    assert [scaled(2), scaled(3), scaled(2)] == [[0, 2, 4], [0, 3, 6], [0, 2, 4]]
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_an_edit_to_a_readers_file_is_recomputed_even_by_a_live_dataset(tmp_path, path):
+    def write(*values):
+        return stoker.write_tfrecord([{"x": x} for x in values], tmp_path / "data")
+
+    number = Calls(lambda row: int(row["x"]))
+    cached = stoker.read_tfrecord(write(1, 2, 3), {"x": stoker.Fixed("int64")}).map(number).cache(path)
+    with cached.loader() as loader:
+        assert list(loader) == [1, 2, 3]
+        write(4, 5, 6, 7)
+        assert list(loader) == list(cached) == sorted(cached.shuffle()) == [4, 5, 6, 7]
+    assert len(number.seen) == 7
+
+
+def read(name):
+    with open(name) as file:
+        return file.read()
+
+
+READERS = {
+    "list_files": lambda folder: stoker.list_files(folder).map(read),
+    "a list of paths": lambda folder: stoker.from_sequence([str(folder / "0.txt")]).map(read),
+    "a folder in a closure": lambda folder: stoker.range(1).map(lambda n: (folder / f"{n}.txt").read_text()),
+    "a template": lambda folder: stoker.range(1).map(f"{folder}/{{}}.txt".format).map(read),
+}
+
+
+@pytest.mark.parametrize("reader", READERS.values(), ids=READERS)
+def test_an_edit_to_a_file_that_a_function_reads_is_recomputed(reader, tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    (folder / "0.txt").write_text("old")
+    os.utime(folder / "0.txt", (1, 1))
+    live = reader(folder).cache(tmp_path / "cache")
+    assert list(live) == ["old"]
+    (folder / "0.txt").write_text("new")
+    assert list(reader(folder).cache(tmp_path / "cache")) == list(live) == ["new"]
+    assert len(list((tmp_path / "cache").iterdir())) == 2
+
+
+def test_a_cache_and_a_log_beside_the_data_are_not_inputs(tmp_path):
+    (tmp_path / "0.txt").write_text("text")
+    log = tmp_path / "calls.log"
+
+    def load(n):
+        with open(log, "a") as file:
+            file.write("call\n")
+        return (tmp_path / f"{n}.txt").read_text()
+
+    for _ in range(3):
+        assert list(stoker.range(1).map(load).cache(tmp_path / "cache")) == ["text"]
+    assert log.read_text() == "call\n"
+
+
+def test_a_memory_map_counts_by_its_file(tmp_path):
+    def mapped(rows=slice(None)):
+        return key(stoker.from_arrays(np.load(tmp_path / "a.npy", mmap_mode="r")[rows]))
+
+    np.save(tmp_path / "a.npy", np.zeros(10))
+    os.utime(tmp_path / "a.npy", (1, 1))
+    first = mapped()
+    assert mapped() == first
+    assert mapped(slice(5)) != mapped(slice(5, None))
+    np.save(tmp_path / "a.npy", np.ones(10))
+    assert mapped() != first
+
+
+def test_any_node_that_holds_files_counts_by_them(tmp_path):
+    class OpenFiles(Files):
+        def __init__(self, paths):
+            super().__init__(paths, [version_of(path) for path in paths])
+            self.lock = threading.Lock()
+
+    @frozen
+    class Reader(Node):
+        files: Files
+
+    def reader():
+        return fingerprint(Reader((), OpenFiles([str(tmp_path / "a")]))).key
+
+    (tmp_path / "a").write_text("a")
+    first = reader()
+    assert reader() == first
+    (tmp_path / "a").write_text("ab")
+    assert reader() != first
+
+
+def test_an_environment_variable_counts_if_the_code_names_it(monkeypatch):
+    source = "import os\nf = lambda n: os.environ['STOKER_TEST_SCALE']"
+    monkeypatch.setenv("STOKER_TEST_SCALE", "1")
+    first = key_of_code(source)
+    monkeypatch.setenv("STOKER_TEST_OTHER", "1")
+    assert key_of_code(source) == first
+    monkeypatch.setenv("STOKER_TEST_SCALE", "2")
+    assert key_of_code(source) != first
+
+
+def test_the_weights_of_a_model_count():
+    import torch
+
+    def with_model(seed):
+        with torch.random.fork_rng():
+            torch.manual_seed(seed)
+            model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU())
+        return key(stoker.range(3).map(lambda n: model(torch.ones(2) * n)))
+
+    assert with_model(1) == with_model(1) != with_model(2)
+
+
+def test_what_cannot_be_fingerprinted_asks_for_a_version(tmp_path):
+    settings = {"database": sqlite3.connect(":memory:")}
+
+    def look_up(n):
+        return settings["database"].execute("select ? + 1", (n,)).fetchone()[0]
+
+    rows = stoker.range(3).map(look_up, executor="inline")
+    message = r"sqlite3.Connection.* map\(look_up\) .*`settings` of look_up\(\) -> key 'database'\. Pass version="
+    try:
+        with pytest.raises(stoker.PipelineError, match=message):
+            list(rows.cache(tmp_path))
+        assert list(rows.cache()) == list(rows.cache(tmp_path, version="1").map(abs).cache(tmp_path)) == [1, 2, 3]
+        assert key(rows, "1") == key(rows, "1") != key(rows, "2")
+        assert key(rows.map(abs), "1") != key(rows, "1")
+    finally:
+        settings["database"].close()
+
+
+def test_a_folder_too_large_to_look_through_asks_for_a_version(tmp_path, monkeypatch):
+    monkeypatch.setattr(inputs, "MOST_ENTRIES", 3)
+    for n in range(5):
+        (tmp_path / f"{n}.txt").touch()
+    rows = stoker.range(5).map(lambda n: (tmp_path / f"{n}.txt").read_text())
+    with pytest.raises(stoker.PipelineError, match=r"the folder .* entries.* Pass version="):
+        key(rows)
+    assert key(rows, 1) != key(rows, 2)
+
+
+def test_a_long_chain_of_objects_does_not_exhaust_the_stack():
+    def chained(last):
+        chain = last
+        for _ in range(20_000):
+            chain = [chain]
+        return key(stoker.range(1).map(lambda n: chain))
+
+    assert chained(1) == chained(1) != chained(2)
