@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <exception>
 #include <stdexcept>
 
@@ -49,6 +50,9 @@ inline void require(bool condition, const char* what) {
   if (!condition) throw std::invalid_argument(what);
 }
 
+// How long this thread has waited to get the GIL back.
+inline thread_local std::chrono::steady_clock::duration gil_wait{};
+
 // Runs `work` without the GIL.
 template <class Work>
 void without_gil(Work work) {
@@ -69,12 +73,16 @@ void without_gil(Work work) {
   }
   {
     Park park;
+    const auto start = std::chrono::steady_clock::now();
     PyEval_RestoreThread(state);
+    gil_wait += std::chrono::steady_clock::now() - start;
     park.unwinding = false;
   }
   if (error) std::rethrow_exception(error);
 }
 
+void bind_process(nb::module_& module);
+void bind_weigh(nb::module_& module);
 void bind_memory(nb::module_& module);
 void bind_order(nb::module_& module);
 void bind_tfrecord(nb::module_& module);

@@ -20,7 +20,7 @@ from stoker.operators.bucket import Bucket, Measure
 from stoker.operators.buffered_shuffle import BufferedShuffle
 from stoker.operators.combine import Concatenate, Enumerate
 from stoker.operators.distribute import Distribute, share_for
-from stoker.operators.element import Filter, Map, Prefetch, RandomMap, UserFunction, with_distinct_draws
+from stoker.operators.element import Filter, Map, Prefetch, RandomMap, UserFunction, key_for_draws, with_distinct_draws
 from stoker.operators.expand import Expand
 from stoker.operators.group import Batch, Collate
 from stoker.operators.ignore import IgnoreErrors
@@ -28,6 +28,7 @@ from stoker.operators.inner import Open, Unbatch
 from stoker.operators.order import FullShuffle, Repeat, Slice
 from stoker.operators.pack import Documents, Pack
 from stoker.operators.padding import Padding
+from stoker.operators.seeded import seeded
 from stoker.operators.selection import Fraction, Sample, Urn, is_part, part_by_key, part_of
 from stoker.operators.window import Window
 from stoker.plan.node import Epochs, Node, count_upstream, rewritten
@@ -59,20 +60,26 @@ class Dataset:
     # Elements
 
     def map(
-        self, fn: Callable[..., Any], num_parallel_calls: int | None = None, *, executor: str | None = None
+        self,
+        fn: Callable[..., Any],
+        num_parallel_calls: int | None = None,
+        *,
+        executor: str | None = None,
+        seed_globals: bool = False,
     ) -> Dataset:
         """Applies `fn` to each element. If it needs several arguments, it gets a tuple unpacked.
 
-        It runs ahead and in parallel, so it must be pure and thread-safe. `executor="inline"` runs one
-        that is not: in order, on the consumer's thread, with no read-ahead.
+        It runs ahead and in parallel, on threads or in processes, so it must be pure and thread-safe.
+        `executor="inline"` runs one that is not: in order, on the consumer's thread, with no read-ahead.
+        `seed_globals` seeds `random`, NumPy and torch for each element, in worker processes.
         """
         given = Overrides(executor_name(executor), optional_count("num_parallel_calls", num_parallel_calls, 1))
-        return self._apply(Map(UserFunction.of(fn, "map"), given))
+        function = UserFunction.of(fn, "map")
+        return Dataset(seeded(self._node, function, given)) if seed_globals else self._apply(Map(function, given))
 
     def random_map(self, fn: Callable[..., Any], *, seed: int = 0) -> Dataset:
         """Calls `fn(element, rng)`, with a NumPy generator that is the element's own in each epoch."""
-        before = count_upstream(self._node, lambda node: isinstance(getattr(node, "step", None), RandomMap))
-        key = seed_key(seed, -1 - before)
+        key = key_for_draws(self._node, seed)
         return self._apply(RandomMap(UserFunction.of(fn, "random_map", extra=1), Overrides(), key))
 
     def filter(self, predicate: Callable[..., Any]) -> Dataset:
@@ -309,17 +316,23 @@ class Dataset:
     # Running
 
     def loader(
-        self, *, memory: int | str | None = None, workers: int | None = None, executor: str | None = None
+        self,
+        *,
+        memory: int | str | None = None,
+        workers: int | None = None,
+        executor: str | None = None,
+        progress: bool | str = False,
     ) -> Loader:
         """A `Loader`, for epochs and saved state. No setting changes the output.
 
-        `memory` is a budget such as "2GB". `workers` caps the threads of each stage. `executor` is
-        "inline", "threads", or None to choose by measuring.
+        `memory` is a budget such as "2GB". `workers` caps the threads or processes of each stage. `executor` is
+        "inline", "threads", "processes", or None to choose by measuring. `progress` is True or a label, for a bar.
         """
         settings = Settings(
             executor_name(executor),
             None if workers is None else whole_number("workers", workers, 1),
             None if memory is None else parse_size(memory),
+            progress,
         )
         return Loader(self._node, settings)
 

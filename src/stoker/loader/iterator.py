@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from time import perf_counter
 from typing import Any, Self
 
 import numpy as np
 
 from stoker.errors import StokerError
-from stoker.loader.state import Place
+from stoker.loader.state import WHOLE, Place
 from stoker.plan.node import Node, Scope
 from stoker.runtime.chunk import MARK, Chunk, Failure, Trail
 from stoker.runtime.cursor import Cursor, state_after
@@ -23,10 +22,11 @@ _ALL_THAT_IS_READY = 1 << 16
 class _Delivery:
     """The chunk that is being handed out, without its values. One object, so that Ctrl-C cannot split an update."""
 
-    __slots__ = ("given", "marks", "trail")
+    __slots__ = ("before", "given", "marks", "trail")
 
-    def __init__(self, trail: Trail, marks: Array) -> None:
+    def __init__(self, trail: Trail, marks: Array, before: int) -> None:
         self.trail, self.marks, self.given = trail, marks, 0
+        self.before = before  # the elements that this pass gave from earlier chunks
 
 
 class Progress:
@@ -39,13 +39,15 @@ class Progress:
         self.finished = False
         self.open = True
 
-    def place(self) -> Place:
+    def place(self, root: Node) -> Place:
         if self.finished:
             return Place(self.start.epoch + 1)
         delivery = self.delivery
         if delivery is None:
             return self.start
-        return Place(self.start.epoch, state_after(delivery.trail, delivery.marks, delivery.given))
+        given, length = delivery.given, root.length()
+        done = (self.start.elements_done(length) + delivery.before + given) * WHOLE // length if length else 0
+        return Place(self.start.epoch, state_after(delivery.trail, delivery.marks, given), done)
 
 
 class Pass:
@@ -55,7 +57,7 @@ class Pass:
         self._root, self._scope, self._progress = root, scope, progress
         self._report = report  # called for the first element, the second and the end
         self._cursor: Cursor | None = None
-        self._delivery = _Delivery(lambda mark: {}, np.empty(0, np.int64))
+        self._delivery = _Delivery(lambda mark: {}, np.empty(0, np.int64), 0)
         self._rows: list[Any] = []
         self._failure: Failure | None = None  # what comes after `_rows`
         self._quick = 0  # rows below this need no bookkeeping
@@ -112,19 +114,22 @@ class Pass:
         return element
 
     def _fetch(self) -> Chunk | None:
-        start = perf_counter()
-        cursor = self._cursor = self._cursor or self._scope.open(self._root, self._progress.start.cursor)
-        chunk = cursor.read(self._most)
-        self._scope.resources.statistics.waited_seconds += perf_counter() - start
-        return chunk
+        consumer = self._scope.resources.consumer
+        consumer.begin_wait()
+        try:
+            cursor = self._cursor = self._cursor or self._scope.open(self._root, self._progress.start.cursor)
+            return cursor.read(self._most)
+        finally:
+            consumer.end_wait()
 
     def _accept(self, chunk: Chunk) -> None:
         rows = chunk.block.rows()
         if chunk.failures:
             first = min(chunk.failures)
             rows, self._failure = rows[:first], chunk.failures[first]
-        self._rows, self._delivery = rows, _Delivery(chunk.trail, chunk.tags[:, MARK])
-        self._scope.resources.statistics.delivered += len(rows)
+        before = self._delivery.before + self._delivery.given
+        self._rows, self._delivery = rows, _Delivery(chunk.trail, chunk.tags[:, MARK], before)
+        self._scope.resources.consumer.delivered += len(rows)
 
     def close(self) -> None:
         """Stops the pass and frees what it holds. It may be called from any thread, and again."""

@@ -10,7 +10,7 @@ from stoker import _native
 from stoker.errors import StokerError, whole_number
 from stoker.loader import state as saved
 from stoker.loader.iterator import Pass, Progress
-from stoker.machine import limits
+from stoker.machine import limits, ranks
 from stoker.plan.explain import explain
 from stoker.plan.node import Epochs, Node, Scope
 from stoker.plan.passes import plan, split_between_ranks
@@ -18,9 +18,12 @@ from stoker.plan.signature import signature_of
 from stoker.runtime.lifetime import Lifetime
 from stoker.runtime.run import Resources, Settings, Skipped
 
+_LEAST_DEFAULT_BUDGET = 16_000_000
+
 
 def new_resources(settings: Settings) -> Resources:
-    return Resources(settings, limits.cores(), limits.memory())
+    budget = min(limits.memory() // 4, limits.free_memory() // 2) // ranks.on_this_machine()
+    return Resources(settings, limits.cores(), max(budget, _LEAST_DEFAULT_BUDGET))
 
 
 def _lap_of(epoch: int) -> int:
@@ -35,7 +38,7 @@ def one_pass(root: Node, settings: Settings, epochs: Epochs) -> Pass:
     """A pass with no loader, as a plain `for` loop makes. `epochs` gives its epoch, and counts it."""
     resources = new_resources(settings)
     scope = new_scope(resources, epochs.next)
-    scope.lifetime.on_stop(resources.ledger.pool.close)
+    scope.lifetime.on_stop(resources.close)
 
     def report(progress: Progress) -> None:
         if progress.counted:
@@ -85,7 +88,12 @@ class Loader:
                 self._next = saved.Place(progress.start.epoch + 1)
 
         root = self._planned()
-        started = Pass(root, new_scope(self._resources, self._next.epoch), Progress(self._next), report)
+        kind = Pass
+        if self._resources.settings.progress:
+            from stoker.loader.bar import PassWithBar
+
+            kind = PassWithBar
+        started = kind(root, new_scope(self._resources, self._next.epoch), Progress(self._next), report)
         self._passes.add(started)
         return started
 
@@ -120,8 +128,8 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """What the consumer has received, as plain JSON data. It works during a pass and after `close`."""
-        share = (self._plan or self._planned()).own_share()
-        return saved.save(self._latest.place() if self._latest else self._next, self._signature, share)
+        root = self._plan or self._planned()
+        return saved.save(self._latest.place(root) if self._latest else self._next, self._signature, root.own_share())
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Makes the next pass go on from `state`. After a `StateError` the loader is as it was.
@@ -146,7 +154,7 @@ class Loader:
         self._closed = True
         for running in list(self._passes):
             running.close()
-        self._resources.ledger.pool.close()
+        self._resources.close()
 
     def __enter__(self) -> Self:
         return self

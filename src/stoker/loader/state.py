@@ -16,16 +16,21 @@ from stoker.runtime.shares import Share
 
 FORMAT = "stoker.state"
 VERSION = 1
+WHOLE = 10**12
 
 
 class Place(NamedTuple):
     epoch: int
     cursor: State | None = None  # None at the start of the epoch
+    done: int = 0  # parts in WHOLE of the epoch, where its length is known. It only places the progress bar.
+
+    def elements_done(self, length: int) -> int:
+        return round(self.done * length / WHOLE)
 
 
 def save(place: Place, signature: list[str], share: Share) -> dict[str, Any]:
     body = {"epoch": place.epoch, "rank": share.rank, "world_size": share.world, "pipeline": signature}
-    text = _canonical(body | {"cursor": place.cursor})
+    text = _canonical(body | {"cursor": place.cursor, "done": place.done})
     return {"format": FORMAT, "version": VERSION, **json.loads(text), "checksum": zlib.crc32(text.encode())}
 
 
@@ -38,10 +43,10 @@ def load(given: Any, signature: list[str], root: Node, lap_of: Callable[[int], i
     if not root.share and all(state == states[0] for state in states):
         states = states[:1]
     if not isinstance(given, list | tuple) and (states[0]["rank"], states[0]["world_size"]) == share:
-        return Place(states[0]["epoch"], states[0]["cursor"])
+        return _place(states[0])
     states = _every_rank(states, share)
     if len(states) == share.world:
-        return Place(states[share.rank]["epoch"], states[share.rank]["cursor"])
+        return _place(states[share.rank])
     epoch = min(state["epoch"] for state in states)
     for state in states:
         if state["epoch"] > epoch and (state["epoch"] > epoch + 1 or state["cursor"]):
@@ -50,7 +55,12 @@ def load(given: Any, signature: list[str], root: Node, lap_of: Callable[[int], i
                 "To change the world size, save every rank's state at the same step."
             )
     cursors = [state["cursor"] if state["epoch"] == epoch else DONE for state in states]
-    return Place(epoch, root.deal(cursors, share, lap_of(epoch)).state if any(cursors) else None)
+    done = sum(state["done"] if state["epoch"] == epoch else WHOLE for state in states) // len(states)
+    return Place(epoch, root.deal(cursors, share, lap_of(epoch)).state if any(cursors) else None, done)
+
+
+def _place(state: State) -> Place:
+    return Place(state["epoch"], state["cursor"], state["done"])
 
 
 def _every_rank(states: list[State], share: Share) -> list[State]:
@@ -78,7 +88,7 @@ def _checked(state: Any, signature: list[str]) -> State:
             "Upgrade Stoker."
         )
     try:
-        text = _canonical({key: state[key] for key in ("epoch", "rank", "world_size", "pipeline", "cursor")})
+        text = _canonical({key: state[key] for key in ("epoch", "rank", "world_size", "pipeline", "cursor", "done")})
     except (KeyError, TypeError, ValueError):
         text = ""
     if not text or zlib.crc32(text.encode()) != state.get("checksum"):

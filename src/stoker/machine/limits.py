@@ -8,10 +8,22 @@ from collections.abc import Iterator
 
 CGROUP_ROOT = "/sys/fs/cgroup"
 MEMBERSHIP = "/proc/self/cgroup"
+MEMORY_INFO = "/proc/meminfo"
+_most_cores = math.inf
+
+
+def keep_to_one_core() -> None:
+    """For a worker, of which there is one for each core already."""
+    global _most_cores
+    _most_cores = 1
+
+
+def affinity() -> set[int] | None:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
 
 
 def cores() -> int:
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    count = int(min(len(affinity() or ()) or os.cpu_count() or 1, _most_cores))
     for folder in _cgroups("cpu"):
         quota = _words(f"{folder}/cpu.max") or (
             _words(f"{folder}/cpu.cfs_quota_us") + _words(f"{folder}/cpu.cfs_period_us")
@@ -24,11 +36,32 @@ def cores() -> int:
 def memory() -> int:
     """The bytes of memory that the process could have at most."""
     size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([size, *filter(None, map(_memory_limit, _cgroups("memory")))])
+
+
+def free_memory() -> int:
+    """The bytes that it could take now. Cached file pages count as free, since they are given up on demand."""
+    size = 1024 * _field(MEMORY_INFO, "MemAvailable:") or memory()
     for folder in _cgroups("memory"):
-        limit = _words(f"{folder}/memory.max") or _words(f"{folder}/memory.limit_in_bytes")
-        if limit and limit[0].isdigit():
-            size = min(size, int(limit[0]))
+        if limit := _memory_limit(folder):
+            used = _field(f"{folder}/memory.stat", "anon") or _field(f"{folder}/memory.stat", "total_rss")
+            size = min(size, max(limit - used, 0))
     return size
+
+
+def resident_bytes(process: int) -> int:
+    """The memory that a process holds and no file backs, or 0 where the system does not say."""
+    return 1024 * _field(f"/proc/{process}/status", "RssAnon:")
+
+
+def _memory_limit(folder: str) -> int | None:
+    limit = _words(f"{folder}/memory.max") or _words(f"{folder}/memory.limit_in_bytes")
+    return int(limit[0]) if limit and limit[0].isdigit() else None
+
+
+def _field(path: str, name: str) -> int:
+    words = _words(path)
+    return int(words[words.index(name) + 1]) if name in words else 0
 
 
 def _cgroups(controller: str) -> Iterator[str]:

@@ -13,6 +13,7 @@ from stoker.errors import PipelineError
 
 # Slurm numbers its batch script and its interactive shell from here. Neither is one of several tasks.
 _SLURM_SPECIAL_STEPS = 0xFFFFFFF0
+_LOCAL_COUNTS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
 
 
 class Launch(NamedTuple):
@@ -42,6 +43,12 @@ def find() -> Launch | None:
             stacklevel=1,
         )
     return None
+
+
+def on_this_machine() -> int:
+    """How many ranks share this machine's memory."""
+    counts = (os.environ.get(name, "") for name in _LOCAL_COUNTS)
+    return next((max(int(count), 1) for count in counts if count.isdecimal()), 1)
 
 
 def _variables(rank: str, size: str) -> Launch | None:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
+from stoker import _native
 from stoker.errors import PipelineError, StorageError
 from stoker.runtime import nests
 from stoker.runtime.chunk import Chunk, Failure, Rows
@@ -18,7 +20,7 @@ from stoker.runtime.run import Context
 Function = Callable[..., Any]
 
 _LONGEST_RUN = 128
-_PATIENCE_SECONDS = 0.05
+_NUMBERS = (int, float, bool)
 
 
 def name_of(function: Function) -> str:
@@ -63,43 +65,57 @@ def call_each(
     rows = chunk.block.rows() if rows is None else rows
     failures = dict(chunk.failures)
     arguments = (function, rows, failures, stage, context)
+    if context.refusal:
+        failures = dict.fromkeys(range(len(rows)), Failure(context.refusal, stage)) | failures
+        return Chunk(Rows([None] * len(rows)), chunk.tags, failures)
     if turnstile is None or context.unguarded:
-        results = _results(*arguments)
+        results, size = _results(*arguments)
     else:
-        results = turnstile.run(context.lifetime, _results, *arguments)
+        results, size = turnstile.run(context.lifetime, _results, *arguments)
     done = len(results)
-    result = Chunk(Rows(results), chunk.tags[:done], {row: f for row, f in failures.items() if row < done})
+    result = Chunk(Rows(results, size), chunk.tags[:done], {row: f for row, f in failures.items() if row < done})
     result.unfinished = len(rows) - done
     return result
 
 
 def _results(
     function: Function, rows: list[Any], failures: dict[int, Failure], stage: str, context: Context
-) -> list[Any]:
-    """Works in short runs. Between them it looks for a closed pass, and for rows that have grown slow or large."""
+) -> tuple[list[Any], int]:
+    """With their size. It works in short runs, and between them looks for a closed pass and for rows that have grown
+    slow. Every result but a number is weighed, since the very next can be a thousand times larger."""
     results: list[Any] = []
     failed_before = sorted(failures, reverse=True)
-    run = min(len(rows) // 16 + 1, _LONGEST_RUN)
-    deadline, size = perf_counter() + _PATIENCE_SECONDS, 0
+    run, weigh = min(len(rows) // 16 + 1, _LONGEST_RUN), _native.weigh
+    size, most_bytes, deadline = 0, math.inf, math.inf
+    if context.most_bytes:
+        most_bytes, deadline = 2 * context.most_bytes, perf_counter() + context.patience
     while (start := len(results)) < len(rows):
         context.lifetime.check()
-        if context.most_bytes and start and (size > 2 * context.most_bytes or perf_counter() > deadline):
+        if start and (size > most_bytes or perf_counter() > deadline):
             break
         if failed_before and failed_before[-1] == start:
             failed_before.pop()
             results.append(None)
             continue
+        stop = min(start + (run if start else 1), *failed_before[-1:], len(rows))
         try:
-            for row in rows[start : min(start + run, *failed_before[-1:], len(rows))]:
-                results.append(function(row))
+            if start and type(results[-1]) in _NUMBERS:
+                for row in rows[start:stop]:
+                    results.append(function(row))
+                size += 40 * (stop - start) if type(results[-1]) in _NUMBERS else nests.size_of(results[start:])
+                continue
+            for row in rows[start:stop]:
+                result = function(row)
+                size += 8 + (weight if (weight := weigh(result)) >= 0 else nests.size_of(result))
+                results.append(result)
+                if size > most_bytes:
+                    break
         except (KeyboardInterrupt, Stopped):
             raise
         except BaseException as error:
             failures[len(results)] = failure_for(error, stage)
             results.append(None)
-        if context.most_bytes and len(results) < len(rows):
-            size += nests.size_of(results[-1]) * (len(results) - start)
-    return results
+    return results, size
 
 
 def failure_for(error: BaseException, stage: str) -> Failure:

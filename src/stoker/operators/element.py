@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from stoker import _native
+from stoker.operators.arguments import seed_key
 from stoker.operators.calling import Function, call_each, name_of, unpacking
-from stoker.plan.node import Epochs, Node, rewritten
+from stoker.plan.node import Epochs, Node, count_upstream, rewritten
 from stoker.plan.stage import Apply
 from stoker.plan.step import Overrides, Step, Work
 from stoker.runtime import exclusive
@@ -44,6 +45,10 @@ class Map(Step):
     def overrides(self) -> Overrides:
         return self.given
 
+    @property
+    def movable(self) -> bool:
+        return True
+
     def apply(self, chunk: Chunk, context: Context) -> Chunk:
         return self.each(self.function.call, chunk, context)
 
@@ -62,17 +67,21 @@ class RandomMap(Map):
         return self.counter
 
     def apply(self, chunk: Chunk, context: Context) -> Chunk:
-        from stoker.operators.draws import generator_from
-
         seeds = np.empty((len(chunk), 4), np.uint64)
         _native.row_seeds(chunk.tags, self.key, seeds)
+        return self.each(self.seeded_call(), chunk, context, list(zip(chunk.block.rows(), seeds, strict=True)))
+
+    def seeded_call(self) -> Function:
+        """It takes a pair of an element and four random words."""
+        from stoker.operators.draws import generator_from
+
         call = self.function.call
-        pairs = list(zip(chunk.block.rows(), seeds, strict=True))
+        return lambda pair: call(pair[0], generator_from(pair[1]))
 
-        def with_generator(pair: tuple[Any, Any]) -> Any:
-            return call(pair[0], generator_from(pair[1]))
 
-        return self.each(with_generator, chunk, context, pairs)
+def key_for_draws(parent: Node, seed: int) -> int:
+    before = count_upstream(parent, lambda node: isinstance(getattr(node, "step", None), RandomMap))
+    return seed_key(seed, -1 - before)
 
 
 def with_distinct_draws(roots: Sequence[Node]) -> tuple[Node, ...]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
+from time import perf_counter
 from typing import Any
 
 from stoker.errors import StateError
@@ -18,6 +20,11 @@ from stoker.runtime.lifetime import Lifetime, Signal
 
 _END = object()
 _MOST_ROWS = 4096
+_REMARK_SECONDS, _WARNING_SECONDS = 0.1, 10.0
+_ADVICE = (
+    "{name} is the slow stage, and a generator can only run on one thread. Move the body of its loop into a function "
+    "of the index, and write stoker.range(n).map(function), which uses every core."
+)
 
 
 @frozen
@@ -58,6 +65,13 @@ class FromGenerator(Node):
             )
 
 
+@functools.cache
+def _warn_once(advice: str) -> None:
+    import logging
+
+    logging.getLogger("stoker").warning(advice)
+
+
 class _Generated(Cursor):
     """A generator cannot go on after it raises, so its error ends the pass even under ignore_errors."""
 
@@ -95,6 +109,7 @@ class _Ahead(_Generated):
         super().__init__(node, scope, position)
         self._queue: deque[Any] = deque()
         self._limit = 0
+        self._start, self._held_up_seconds = perf_counter(), 0.0
         self._filled, self._emptied = Signal(), Signal()
         self._account = scope.resources.ledger.account(scope.lifetime)
         scope.lifetime.on_stop(self._filled.notify)
@@ -106,14 +121,28 @@ class _Ahead(_Generated):
         if not started:
             lifetime.spawn(self._node.label(), self._produce)
         self._emptied.notify()
-        while not queue:
-            lifetime.check()
-            self._filled.wait()
+        if not queue:
+            self._wait()
         count = len(queue)
         count -= queue[count - 1] is _END
         rows = [queue.popleft() for _ in range(min(count, most))]
         self._emptied.notify()
         return self._chunk(rows)
+
+    def _wait(self) -> None:
+        """Counts the time for which the consumer waits too, and gives advice if that is much of it."""
+        resources, before = self._scope.resources, self._held_up_seconds
+        waited = resources.consumer.waited_seconds()
+        while not self._queue:
+            self._scope.lifetime.check()
+            self._filled.wait()
+        self._held_up_seconds = held_up = before + resources.consumer.waited_seconds() - waited
+        if held_up < _REMARK_SECONDS or 4 * held_up < perf_counter() - self._start:
+            resources.statistics.remarks.pop(self._node, None)
+            return
+        resources.statistics.remarks[self._node] = advice = _ADVICE.format(name=self._node.label())
+        if held_up >= _WARNING_SECONDS:
+            _warn_once(advice)
 
     def _produce(self) -> None:
         queue, stopped = self._queue, self._scope.lifetime.stopped

@@ -35,6 +35,7 @@ from stoker.runtime.chunk import (
 )
 from stoker.runtime.cursor import Cursor, state_after
 from stoker.runtime.frozen import frozen
+from stoker.runtime.memory import Ledger
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context
 from stoker.runtime.shares import Dealt, Share
@@ -87,6 +88,10 @@ class Collate(Step):
     @property
     def work(self) -> Work:
         return Work.TRIVIAL if self.ready else Work.PYTHON
+
+    @property
+    def movable(self) -> bool:
+        return self.function is not None
 
     @property
     def only_stacks(self) -> bool:
@@ -159,6 +164,10 @@ class Batch(Node):
         return True
 
     @property
+    def movable(self) -> bool:
+        return self.collate.movable
+
+    @property
     def passes_split(self) -> bool:
         return True
 
@@ -172,7 +181,7 @@ class Batch(Node):
         return self.collate.only_stacks and self.parent.buffered and self.parent.granule == self.size > 1
 
     def grouping(self, scope: Scope, state: State | None) -> Cursor:
-        return _Grouping(self, scope.open(self.parent, state))
+        return _Grouping(self, scope.open(self.parent, state), scope.resources.ledger)
 
     def reshare(self, states: Sequence[State | None], share: Share, lap: int) -> Dealt:
         state, counts = self.parent.deal(states, share, lap)
@@ -228,12 +237,15 @@ class Regroup(Node):
 
 
 class _Grouping(Cursor):
-    def __init__(self, batch: Batch, source: Cursor) -> None:
-        self._batch, self._source = batch, source
+    def __init__(self, batch: Batch, source: Cursor, ledger: Ledger) -> None:
+        self._batch, self._source, self._ledger = batch, source, ledger
+
+    def _check_fits(self, rows: int, size: int) -> None:
+        self._ledger.check_fits(size, f"{self._batch.label()}, by its first {rows} elements,", "use a smaller batch")
 
     def _next(self, most: int) -> Chunk | None:
         size = self._batch.size
-        chunk = self._source.read_groups(size, most)
+        chunk = self._source.read_groups(size, most, self._check_fits if self._ledger.strict else None)
         if chunk is None or (len(chunk) < size and self._batch.drop_remainder and not chunk.failures):
             return None
         groups = grouped(chunk, range(0, len(chunk), size))

@@ -72,6 +72,10 @@ class FromSequence(Table):
     def python(self) -> bool:
         return True
 
+    @property
+    def movable(self) -> bool:
+        return type(self.items) not in (list, tuple, range)
+
     def pinned(self) -> Node:
         count = len(self.items)
         return self if count == self.count else dataclasses.replace(self, count=count)
@@ -79,6 +83,22 @@ class FromSequence(Table):
     def gather(self, tags: Array, context: Context) -> Chunk:
         chunk = Chunk(Integers(nests.Layout(), [tags[:, ORDINAL]]), tags)
         return call_each(self.items.__getitem__, chunk, self.label(), self.turnstile, context)
+
+
+@frozen
+class SequenceIndexes(FromSequence):
+    """The indexes alone, for a later step to look up."""
+
+    @property
+    def python(self) -> bool:
+        return False
+
+    @property
+    def movable(self) -> bool:
+        return False
+
+    def gather(self, tags: Array, context: Context) -> Chunk:
+        return Chunk(Integers(nests.Layout(), [tags[:, ORDINAL].copy()]), tags)
 
 
 @frozen

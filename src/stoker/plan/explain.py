@@ -25,17 +25,19 @@ def explain(written: Node, planned: Node, resources: Resources) -> Text:
     for number, node in enumerate(reversed(nodes), 1):
         lines.append(f"  {number}. {node.label()}")
         lines += [f"       {detail}" for detail in _details(node, resources)]
-    ledger, statistics = resources.ledger, resources.statistics
+    ledger, consumer, crew = resources.ledger, resources.consumer, resources.crew
     lines += ["", f"memory budget {format_size(ledger.budget)}"]
-    if statistics.delivered:
+    if consumer.delivered:
         lines[-1] += f", at most {format_size(ledger.peak)} charged"
-        lines.append(f"the consumer waited {statistics.waited_seconds:.3f} s")
+        if crew.count:
+            lines[-1] += f", with {format_size(crew.baseline)} for each worker"
+        lines.append(f"the consumer waited {consumer.waited_seconds():.3f} s")
     return Text("\n".join(lines))
 
 
 def _details(node: Node, resources: Resources) -> Iterator[str]:
     if isinstance(node, Stage):
-        yield _placement(node, resources)
+        yield from _placement(node, resources)
     for owner in node.steps if isinstance(node, Stage) else [node]:
         if (meter := resources.statistics.meters.get(owner)) and meter.chunks:
             name = f"{owner.label()}: " if isinstance(node, Stage) and len(node.steps) > 1 else ""
@@ -43,28 +45,30 @@ def _details(node: Node, resources: Resources) -> Iterator[str]:
                 f"{name}{meter.rows:,} rows in {meter.chunks:,} chunks, "
                 f"{meter.seconds:.3f} s, {meter.cpu_seconds:.3f} s of CPU"
             )
+    if remark := resources.statistics.remarks.get(node):
+        yield remark
 
 
-def _placement(stage: Stage, resources: Resources) -> str:
+def _placement(stage: Stage, resources: Resources) -> Iterator[str]:
     if resources.settings.executor == "inline":
-        return 'on the consumer\'s thread: executor="inline"'
+        yield 'on the consumer\'s thread: executor="inline"'
+        return
     if stage.on_demand:
-        return f"on its reader's thread: {stage.on_demand}"
-    pace = stage.pace(resources)
-    if pace.chosen:
-        words = [f"on {pace.threads} threads, as asked"]
-    elif stage.work is Work.TRIVIAL:
-        words = ["ahead, on one thread"]
-    elif pace.row_bytes:
-        words = [f"on {pace.threads} of at most {pace.most_threads} threads, by its measured cost"]
-    else:
-        words = [f"on up to {pace.most_threads} threads, by its measured cost"]
-    if stage.work is Work.NATIVE:
-        words.append("without the GIL")
-    if isinstance(stage.parent, Positions):
-        words.append("by position")
+        yield f"on its reader's thread: {stage.on_demand}"
+        return
+    placement = stage.placement(resources)
+    tuner, pace = placement.tuner, placement.pace
+    inline = not tuner.choice.width and not placement.has_own_thread
+    yield f"on its reader's thread: {tuner.why}" if inline else f"on {tuner.choice}: {tuner.why}"
+    if tuner.refusal:
+        yield f"not in processes: {tuner.refusal}"
+    words = ["without the GIL"] * (stage.work is Work.NATIVE) + ["by position"] * isinstance(stage.parent, Positions)
     if stage.granule > 1:
         words.append(f"straight into batches of {stage.granule}")
     if pace.row_bytes:
-        words.append(f"{pace.rows} rows a chunk")
-    return "; ".join(words)
+        words.append(f"{pace.rows} rows a chunk, {pace.why}")
+    if pace.row_bytes and not inline and not stage.overrides.ahead:
+        uneven = ", since its rate is uneven" * (tuner.deepening > 1)
+        words.append(f"up to {tuner.depth} chunks ahead{uneven}")
+    if words:
+        yield "; ".join(words)

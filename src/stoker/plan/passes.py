@@ -56,12 +56,15 @@ def lower(node: Node, hints: Hints = _NO_HINTS) -> Node:
 def fuse(node: Node) -> Node:
     """Joins neighbouring stages into one task.
 
-    Native reading stays apart from Python functions: it gains from more threads where they would not.
+    Native reading stays apart from Python functions: it gains from more threads where they would not. And what
+    may move to processes stays apart from what could not follow it.
     """
     node = node.over(*map(fuse, node.parents))
     if not isinstance(node, Stage) or not isinstance(before := node.parent, Stage):
         return node
     if node.overrides.ahead or {node.work, before.work} == {Work.NATIVE, Work.PYTHON}:
+        return node
+    if node.movable != before.movable and Work.TRIVIAL not in (node.work, before.work):
         return node
     if node.overrides != before.overrides and (before.work is not Work.TRIVIAL or before.overrides != Overrides()):
         return node

@@ -55,13 +55,19 @@ class Gather(Step):
         return Work.NATIVE if any(node.reads_data for node in nodes) else Work.TRIVIAL
 
     @property
+    def movable(self) -> bool:
+        return any(node.movable for node in self.subject.walk())
+
+    @property
     def overrides(self) -> Overrides:
         """The most cautious of those of the functions inside."""
         inside = [node.step.overrides for node in self.subject.walk() if isinstance(node, Apply)]
         if any(node.inline for node in self.subject.walk()):
             return Overrides("inline")
         calls = [given.parallel_calls for given in inside if given.parallel_calls]
-        return Overrides(parallel_calls=min(calls, default=None))
+        executors = {given.executor for given in inside}
+        executor = "processes" if "processes" in executors and "threads" not in executors else None
+        return Overrides(executor, min(calls, default=None), isolated=any(given.isolated for given in inside))
 
 
 def chain_label(node: Node) -> str:

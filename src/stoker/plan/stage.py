@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
+from stoker.plan.bounds import bounds_for, on_readers_thread
 from stoker.plan.node import Epochs, Hints, Node, Scope
-from stoker.plan.step import Overrides, Step, Work, run_step
+from stoker.plan.step import Overrides, Step, Steps, Work, name_failures, run_step
 from stoker.runtime.chunk import Chunk, State
 from stoker.runtime.cursor import Cursor, Wanted
 from stoker.runtime.frozen import frozen
 from stoker.runtime.pace import Pace
 from stoker.runtime.parallel import Inline, Threaded
+from stoker.runtime.placement import Placement
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context, Resources
 from stoker.runtime.shares import Dealt, Share
+from stoker.runtime.tuner import Tuner
 
 
 @frozen
@@ -49,6 +52,10 @@ class Apply(Node):
     @property
     def python(self) -> bool:
         return self.step.work is Work.PYTHON
+
+    @property
+    def movable(self) -> bool:
+        return self.step.movable
 
     @property
     def passes_split(self) -> bool:
@@ -96,24 +103,38 @@ class Stage(Node):
     def granule(self) -> int:
         return self.batch_size if self.work is not Work.PYTHON else 1
 
-    def pace(self, resources: Resources) -> Pace:
-        if self not in resources.paces:
-            settings, calls = resources.settings, self.overrides.parallel_calls
-            threads = min(calls, settings.workers or calls) if calls else resources.threads
-            resources.paces[self] = Pace(
-                threads=threads,
-                chosen=self._threads_chosen(resources),
-                python=self.work is Work.PYTHON,
-                granule=self.granule,
-                batch_size=self.batch_size,
-                chunk_bytes=resources.ledger.chunk_bytes,
-                fixed_rows=settings.chunk_rows,
-            )
-        return resources.paces[self]
+    @property
+    def movable(self) -> bool:
+        return any(step.movable for step in self.steps)
 
-    def _threads_chosen(self, resources: Resources) -> bool:
-        executor = self.overrides.executor or resources.settings.executor
-        return self.work is not Work.TRIVIAL and (executor == "threads" or bool(self.overrides.parallel_calls))
+    def placement(self, resources: Resources, *, inline: bool = False) -> Placement:
+        """`inline`: it is part of a pipeline too short for threads."""
+        if self not in resources.placements:
+            resources.placements[self] = self._new_placement(resources, inline and not self.overrides.isolated)
+        return resources.placements[self]
+
+    def _new_placement(self, resources: Resources, inline: bool) -> Placement:
+        settings = resources.settings
+        inline = inline or settings.executor == "inline" or bool(self.on_demand)
+        bounds, why = bounds_for(self.work, self.movable, self.overrides, resources)
+        pace = Pace(
+            resources.ledger,
+            python=self.work is Work.PYTHON,
+            granule=self.granule,
+            batch_size=self.batch_size,
+            fixed_rows=settings.chunk_rows,
+        )
+        return Placement(
+            self.label(),
+            Steps(self.steps),
+            functools.partial(name_failures, self.parent),
+            pace,
+            Tuner(on_readers_thread(resources) if inline else bounds, why, resources.consumer, resources.crew),
+            resources.crew,
+            noted=(Node, Step),
+            exclusive=bounds.start.processes and bool(self.overrides.parallel_calls),
+            isolated=self.overrides.isolated,
+        )
 
     def length(self) -> int | None:
         return self.parent.length() if all(step.keeps_rows for step in self.steps) else None
@@ -129,19 +150,8 @@ class Stage(Node):
         return scope.metered(self, self._over(scope.open(self.parent, state, wanted), scope))
 
     def _over(self, feed: Cursor, scope: Scope) -> Cursor:
-        pace = self.pace(scope.resources)
-        ledger = scope.resources.ledger
-        task = functools.partial(self._results, 0, dataclasses.replace(scope.context(), most_bytes=ledger.chunk_bytes))
+        placement, ledger = self.placement(scope.resources, inline=scope.inline), scope.resources.ledger
+        placement.tuner.restart()
         if scope.inline or self.on_demand:
-            return Inline(feed, task, pace, scope.lifetime)
-        return Threaded(feed, task, pace, scope.lifetime, ledger, self.label(), self.overrides.ahead)
-
-    def _results(self, first: int, context: Context, chunk: Chunk, unfinished: int = 0) -> Iterator[Chunk]:
-        """Runs the steps from `first` on. What one of them leaves unfinished follows as further results."""
-        for number in range(first, len(self.steps)):
-            while chunk and (result := run_step(self.steps[number], self.parent, chunk, context)).unfinished:
-                chunk = chunk.take(slice(-result.unfinished, None))
-                yield from self._results(number + 1, context, result, unfinished + result.unfinished)
-            chunk = result if chunk else chunk
-        chunk.unfinished = unfinished
-        yield chunk
+            return Inline(feed, placement, scope.context())
+        return Threaded(feed, placement, scope.context(), ledger, self.overrides.ahead)

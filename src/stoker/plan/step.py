@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from stoker.plan.node import Epochs, Node
@@ -24,6 +25,7 @@ class Overrides(NamedTuple):
     executor: str | None = None
     parallel_calls: int | None = None
     ahead: int | None = None
+    isolated: bool = False  # it changes global state, so it runs in processes unless it is inline
 
 
 @frozen
@@ -66,12 +68,37 @@ class Step:
         return None
 
 
+@frozen
+class Steps:
+    """The task of a stage. It holds nothing of the pipeline before it, since it may be sent to a worker."""
+
+    steps: tuple[Step, ...]
+
+    def __call__(self, chunk: Chunk, context: Context, first: int = 0, unfinished: int = 0) -> Iterator[Chunk]:
+        """Runs the steps from `first` on. What one of them leaves unfinished follows as further results."""
+        for number in range(first, len(self.steps)):
+            while chunk and (result := _measured(self.steps[number], chunk, context)).unfinished:
+                chunk = chunk.take(slice(-result.unfinished, None))
+                yield from self(result, context, number + 1, unfinished + result.unfinished)
+            chunk = result if chunk else chunk
+        chunk.unfinished = unfinished
+        yield chunk
+
+
 def run_step(step: Step, source: Node, chunk: Chunk, context: Context) -> Chunk:
     """Applies a step to rows of `source`, measures it, and names the elements for which it failed."""
-    chunk = context.statistics.meter(step).measure(step.apply, chunk, context)
+    chunk = _measured(step, chunk, context)
+    name_failures(source, chunk)
+    return chunk
+
+
+def _measured(step: Step, chunk: Chunk, context: Context) -> Chunk:
+    return context.statistics.meter(step).measure(step.apply, chunk, context)
+
+
+def name_failures(source: Node, chunk: Chunk) -> None:
     for row, failure in chunk.failures.items():
         if failure.stage and not failure.element:
             split, ordinal = chunk.tags.item(row, SPLIT), chunk.tags.item(row, ORDINAL)
             element = "padding" if split == PADDING else source.describe(split, ordinal)
             chunk.failures[row] = dataclasses.replace(failure, element=element)
-    return chunk

@@ -46,18 +46,23 @@ class Cursor(ABC):
         self._held = Chunk.join([rest, self._held]) if self._held else rest
         return chunk.take(slice(count))
 
-    def read_groups(self, size: int, most: int) -> Chunk | None:
-        """From 1 to `most` whole groups of `size` rows, or the last rows if they are fewer."""
+    def read_groups(self, size: int, most: int, check: Callable[[int, int], None] | None = None) -> Chunk | None:
+        """From 1 to `most` whole groups of `size` rows, or the last rows if they are fewer.
+
+        `check` is told the rows and the bytes of a group while it is put together.
+        """
         chunk = self.read(size * most)
         if chunk is None:
             return None
         count = len(chunk)
         if count >= size:
             return self.keep(chunk, count - count % size)
-        parts = [chunk]
+        parts, held = [chunk], chunk.nbytes() if check else 0
         while count < size and (chunk := self.read(size - count)):
             parts.append(chunk)
             count += len(chunk)
+            if check:
+                check(count, held := held + chunk.nbytes())
         return Chunk.join(parts)
 
 

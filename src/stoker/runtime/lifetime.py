@@ -54,6 +54,11 @@ class Lifetime:
         else:
             _roots.add(self)
 
+    @property
+    def root(self) -> Lifetime:
+        """That of the whole pass."""
+        return self._parent.root if self._parent else self
+
     def on_stop(self, callback: Callable[[], None]) -> None:
         """`callback` must not block, and may be called twice."""
         self._callbacks.add(callback)
@@ -88,6 +93,10 @@ class Lifetime:
         self.stop()
         _join(list(self._threads))
         _roots.discard(self)
+
+
+def on_pipeline_thread() -> bool:
+    return threading.current_thread().name.startswith(_PREFIX)
 
 
 def _join(threads: list[threading.Thread]) -> None:

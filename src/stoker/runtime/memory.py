@@ -16,8 +16,12 @@ from stoker.runtime.ragged import Array
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i)?)?b?\s*", re.IGNORECASE)
 _CHUNK_BYTES = 4 << 20
+_LARGEST_CHUNK_BYTES = 32 << 20
 _POOL_BYTES = 256 << 20
 _POOLED_FROM = 64 << 10
+# Of what the fixed charges leave, queues may have this share, and with the pool's idle buffers that. The rest is for
+# what no account sees: a task's input beside its output, the chunk being handed out, and the allocator's slack.
+_GRANTED_SHARE, _POOLED_SHARE = 0.6, 0.75
 
 
 def parse_size(size: int | float | str) -> int:
@@ -42,33 +46,50 @@ class Ledger:
         self.budget = budget
         self.strict = strict  # the user set the budget, so what cannot shrink must fit in it
         self.chunk_bytes = max(min(_CHUNK_BYTES, budget // 32), 1)
+        self.largest_chunk_bytes = max(min(_LARGEST_CHUNK_BYTES, budget // 32), 1)
         self.pool = _native.Pool(min(_POOL_BYTES, budget // 4))
         self.peak = 0
         self._accounts: set[Account] = set()
         self._lock = threading.Lock()
 
-    def account(self, lifetime: Lifetime) -> Account:
+    def account(self, lifetime: Lifetime | None) -> Account:
         """Opens an account, whose whole charge is released when `lifetime` stops."""
         account = Account(self)
         self._accounts.add(account)
-        lifetime.on_stop(lambda: self._accounts.discard(account))
+        if lifetime:
+            lifetime.on_stop(lambda: self._accounts.discard(account))
         return account
 
     def charged(self) -> int:
         return sum([account.held for account in list(self._accounts)])
 
+    def _level(self, share: float) -> float:
+        fixed = sum([account._fixed for account in list(self._accounts)])
+        return fixed + share * (self.budget - fixed)
+
+    def check_fits(self, size: int, what: str, fix: str) -> None:
+        """For something that passes through, and cannot be made smaller."""
+        if self.strict and size > self.budget:
+            raise BudgetError(self._shortfall(size, 0, what, fix))
+
+    def _shortfall(self, size: int, others: int, what: str, fix: str) -> str:
+        beside = f", beside {format_size(others)} for other buffers" if others else ""
+        budget = format_size(self.budget)
+        return f"{what} needs {format_size(size)}{beside}, but the memory budget is {budget}. Raise memory=, or {fix}."
+
 
 class Account:
     def __init__(self, ledger: Ledger) -> None:
         self.held = 0
-        self._needed = 0
+        self._fixed = 0  # the part of `held` that is no queue
+        self._needed = 0  # the part that cannot be done without
         self._ledger = ledger
 
     def grant(self, size: int) -> bool:
         """Charges `size` if it fits."""
         ledger = self._ledger
         with ledger._lock:
-            if ledger.charged() + size > ledger.budget:
+            if ledger.charged() + size > ledger._level(_GRANTED_SHARE):
                 return False
             self._add(size)
             return True
@@ -78,18 +99,21 @@ class Account:
         with self._ledger._lock:
             self._add(change)
 
+    def hold(self, size: int) -> None:
+        """Sets the charge for something that stays."""
+        self._fixed = size
+        self.adjust(size - self.held)
+
     def require(self, size: int, what: str, fix: str) -> None:
         """Sets the charge for something that cannot do with less."""
-        ledger = self._ledger
-        others = sum(account._needed for account in list(ledger._accounts) if account is not self)
+        ledger, others = self._ledger, self.needed_by_others()
         if ledger.strict and others + size > ledger.budget:
-            beside = f", beside {format_size(others)} for other buffers" if others else ""
-            raise BudgetError(
-                f"{what} needs {format_size(size)}{beside}, but the memory budget is "
-                f"{format_size(ledger.budget)}. Raise memory=, or {fix}."
-            )
+            raise BudgetError(ledger._shortfall(size, others, what, fix))
         self._needed = size
-        self.adjust(size - self.held)
+        self.hold(size)
+
+    def needed_by_others(self) -> int:
+        return sum(account._needed for account in list(self._ledger._accounts) if account is not self)
 
     def _add(self, change: int) -> None:
         self.held += change
@@ -97,7 +121,7 @@ class Account:
             ledger = self._ledger
             charged = ledger.charged()
             ledger.peak = max(ledger.peak, charged)
-            if charged + ledger.pool.idle_bytes() > ledger.budget:
+            if charged + ledger.pool.idle_bytes() > ledger._level(_POOLED_SHARE):
                 ledger.pool.trim()
 
 

@@ -13,10 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stoker import _native
 from stoker.runtime import ragged
 
 _IMMUTABLE = frozenset({int, float, bool, complex, str, bytes, type(None)})
 _PLAIN_LEAVES = _IMMUTABLE | {np.ndarray, list}
+_DEEPEST = 8
 
 
 class Branch(NamedTuple):
@@ -142,27 +144,35 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def size_of(value: Any) -> int:
+def size_of(value: Any, depth: int = 0) -> int:
     """About how many bytes an element holds."""
-    if type(value) in _IMMUTABLE:
-        return sys.getsizeof(value)
+    if (weight := _native.weigh(value)) >= 0 or depth > _DEEPEST:
+        return max(weight, 0)
     if isinstance(value, np.ndarray) and value.dtype == object:
-        return value.nbytes + sampled_size(value.reshape(-1))
+        return value.nbytes + sampled_size(value.reshape(-1), depth + 1)
     if isinstance(value, ragged.RaggedArray):
         return value.offsets.nbytes + size_of(value.values)
     if isinstance(value, list):
-        return 8 * len(value) + sampled_size(value)
+        return 8 * len(value) + sampled_size(value, depth + 1)
     if branch := branch_of(value):
-        return sum(32 + size_of(branch.child(value, key)) for key in islice(branch.keys, 1024))
+        return sum(32 + size_of(branch.child(value, key), depth + 1) for key in islice(branch.keys, 1024))
     size = getattr(value, "nbytes", None)
     if size is None and hasattr(value, "getbands"):  # a Pillow image
         size = value.width * value.height * len(value.getbands())
-    return 112 + size if isinstance(size, int) else sys.getsizeof(value)
+    return 112 + size if isinstance(size, int) else sys.getsizeof(value) + _owned_size(value, depth + 1)
 
 
-def sampled_size(values: Sequence[Any] | ragged.Array) -> int:
+def _owned_size(value: Any, depth: int) -> int:
+    """Of the attributes that nothing else refers to. What elements share, such as a vocabulary, is the user's."""
+    fields = getattr(value, "__dict__", None)
+    if type(fields) is not dict:
+        return 0
+    return sum(size_of(fields[name], depth) for name in list(fields) if sys.getrefcount(fields[name]) <= 2)
+
+
+def sampled_size(values: Sequence[Any] | ragged.Array, depth: int = 0) -> int:
     """Estimates from a few values, since measuring each would cost more than a cheap map."""
     if not len(values):
         return 0
     sample = values[:: -(-len(values) // 4)]
-    return sum(map(size_of, sample)) * len(values) // len(sample)
+    return sum(size_of(value, depth) for value in sample) * len(values) // len(sample)

@@ -1,59 +1,89 @@
-"""How many rows go in a stage's next chunk, and how many threads it gets. Neither changes the output."""
+"""How many rows go in a stage's next chunk. It does not change the output."""
 
 from __future__ import annotations
 
 from collections import deque
+from typing import NamedTuple
+
+from stoker.runtime.memory import Ledger
 
 # Long enough to dwarf the cost of handing a chunk over, short enough to share work out and to stop promptly.
-_CHUNK_SECONDS = 0.003
+_THREAD_SECONDS = 0.003
+_PROCESS_SECONDS = 0.012
+_LONGEST_SECONDS = 0.1
 _MOST_ROWS = 16384
-# Python code that takes less for a row is bound by the GIL, and more threads would only contend for it.
-_PYTHON_ROW_SECONDS = 20e-6
+# A function that mostly waits gets chunks with this much computing in them, if they take no longer than that.
+_WAITING_CPU_SECONDS, _WAITING_SECONDS = 0.0005, 0.03
+_MOST_STRETCH = 8
+
+
+class Cost(NamedTuple):
+    """What one chunk took."""
+
+    rows: int
+    size: int
+    seconds: float
+    cpu_seconds: float
+    stalled_seconds: float  # the part that does not grow with its rows: waiting for the GIL, or for a worker
+    remote: bool = False
 
 
 class Pace:
     """Learns from a stage's recent chunks. It lasts across the passes of a loader."""
 
-    def __init__(
-        self,
-        *,
-        threads: int,
-        chosen: bool,
-        python: bool,
-        granule: int,
-        batch_size: int,
-        chunk_bytes: int,
-        fixed_rows: int | None,
-    ) -> None:
-        self.most_threads = threads
-        self.threads = threads if chosen else 1
-        self.chosen = chosen  # the user asked for that many threads
+    def __init__(self, ledger: Ledger, *, python: bool, granule: int, batch_size: int, fixed_rows: int | None) -> None:
         self.granule = granule  # a chunk is always a multiple of this
         self.batch_size = batch_size
         self.rows = fixed_rows or granule
         self.row_bytes = 0
-        self._python = python
-        self._chunk_bytes = chunk_bytes
+        self.why = "to begin with"
+        self.seconds = _THREAD_SECONDS  # that a chunk should take
+        # Chunks are this many times larger while each hand-over is slow, as when the trainer holds the GIL.
+        self.stretch = 1
+        self._ledger, self._python = ledger, python
         self._fixed = fixed_rows is not None
         self._costs: deque[float] = deque(maxlen=3)
+        self._stall = 0.0
 
     def rows_after(self, fed: int) -> int:
         """The rows for the next chunk. If it can end where a batch does, no list has to be cut and joined."""
         rows = self.rows
         return rows if self._fixed or rows < self.batch_size else rows - (fed + rows) % self.batch_size
 
-    def observe(self, rows: int, size: int, seconds: float, cpu_seconds: float, *, surprised: bool) -> None:
+    def most_bytes(self) -> int:
+        return min(self._ledger.chunk_bytes * self.stretch, self._ledger.largest_chunk_bytes)
+
+    def check_fits(self, cost: Cost, stage: str) -> None:
+        """Raises `BudgetError` if even the smallest chunk is too large."""
+        size = cost.size * min(self.granule, cost.rows) // cost.rows
+        if size > self._ledger.budget:
+            what = f"A batch of {self.granule}" if self.granule > 1 else "One element"
+            self._ledger.check_fits(size, f"{what} of {stage}", "make elements or batches smaller")
+
+    def observe(self, cost: Cost, *, crowded: bool, surprised: bool) -> None:
+        """`crowded`: the stage has more threads than there are cores. `surprised`: the task stopped early."""
+        rows = cost.rows
         if surprised:
             self._costs.clear()
-        # Native work is judged by CPU time, since its wall time includes the wait to get the GIL back.
-        self._costs.append((seconds if self._python else cpu_seconds) / rows)
-        self.row_bytes = max(size // rows, self.row_bytes // 2, 1)
-        cost = max(min(self._costs), 1e-9)
-        if not self._fixed:
-            grown = max(8 * rows, self.rows)
-            best = min(int(_CHUNK_SECONDS / cost), self._chunk_bytes // self.row_bytes, grown, _MOST_ROWS)
-            self.rows = max(best - best % self.granule, self.granule)
-        if not self.chosen:
-            # The first few rows of a cheap function look slow, for the cost of the chunk around them.
-            busy = cost * rows >= _CHUNK_SECONDS / 20 and (not self._python or cost >= _PYTHON_ROW_SECONDS)
-            self.threads = self.most_threads if busy else 1 if self._python else self.threads
+        self._costs.append((cost.seconds - cost.stalled_seconds if self._python else cost.cpu_seconds) / rows)
+        self.row_bytes = max(cost.size // rows, self.row_bytes // 2, 1)
+        if self._fixed:
+            return
+        each = max(min(self._costs), 1e-9)
+        self._stretch(cost.stalled_seconds, each * self.rows)
+        self.seconds = min((_PROCESS_SECONDS if cost.remote else _THREAD_SECONDS) * self.stretch, _LONGEST_SECONDS)
+        best = int(self.seconds / each)
+        if crowded and self._python:
+            best = max(best, int(min(_WAITING_CPU_SECONDS * rows / (cost.cpu_seconds or 1), _WAITING_SECONDS / each)))
+        fitting = self.most_bytes() // self.row_bytes
+        self.why = "by their size" if fitting < min(best, _MOST_ROWS) else "by the time they take"
+        best = min(best, fitting, max(8 * rows, self.rows), _MOST_ROWS)
+        self.rows = max(best - best % self.granule, self.granule)
+
+    def _stretch(self, stalled: float, working: float) -> None:
+        """In doublings, with a wide band between them, since buffers of a new size are slow to fault in."""
+        self._stall += (stalled - self._stall) / (3 if stalled > self._stall else 16)
+        if self._stall > max(working / 2, 0.001):
+            self.stretch = min(2 * self.stretch, _MOST_STRETCH)
+        elif self._stall < working / 50:
+            self.stretch = max(self.stretch // 2, 1)

@@ -3,51 +3,36 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
-from time import perf_counter, thread_time
+from collections.abc import Iterator
+from time import perf_counter
 from typing import NamedTuple
 
 from stoker.runtime.chunk import Chunk
 from stoker.runtime.cursor import Cursor
-from stoker.runtime.lifetime import Lifetime, Signal, Stopped
+from stoker.runtime.lifetime import Lifetime, Signal, Stopped, on_pipeline_thread
 from stoker.runtime.memory import Ledger
-from stoker.runtime.pace import Pace
+from stoker.runtime.placement import Placement
+from stoker.runtime.run import Context
 
 _LEAST_WINDOW = 3
-
-# Gives one result, or several if the rows turn out much slower or larger than those before them.
-Task = Callable[[Chunk], Iterator[Chunk]]
-
-
-def _run(task: Task, chunk: Chunk, pace: Pace) -> Iterator[tuple[Chunk, int]]:
-    """Yields the task's results with their sizes. Each but the last has `unfinished` set."""
-    rows, row_bytes, trail = len(chunk), chunk.nbytes() // len(chunk), chunk.trail
-    start, start_cpu = perf_counter(), thread_time()
-    for result in task(chunk):
-        seconds, cpu_seconds = perf_counter() - start, thread_time() - start_cpu
-        done, rows = rows - result.unfinished, result.unfinished
-        result.trail, size = trail, result.nbytes()
-        pace.observe(done, max(row_bytes * done, size), seconds, cpu_seconds, surprised=bool(rows))
-        yield result, size
-        start, start_cpu = perf_counter(), thread_time()
 
 
 class Inline(Cursor):
     """Runs each task on the reader's thread, when its rows are asked for."""
 
-    def __init__(self, feed: Cursor, task: Task, pace: Pace, lifetime: Lifetime) -> None:
-        self._feed, self._task, self._pace, self._lifetime = feed, task, pace, lifetime
-        self._results: Iterator[tuple[Chunk, int]] | None = None
+    def __init__(self, feed: Cursor, placement: Placement, context: Context) -> None:
+        self._feed, self._placement, self._context = feed, placement, context
+        self.results: Iterator[tuple[Chunk, int]] | None = None  # of a task that has more to give
 
     def _next(self, most: int) -> Chunk | None:
-        self._lifetime.check()
-        results = self._results
+        self._context.lifetime.check()
+        results = self.results
         if results is None:
-            if (chunk := self._feed.read(min(most, self._pace.rows))) is None:
+            if (chunk := self._feed.read(min(most, self._placement.pace.rows))) is None:
                 return None
-            results = _run(self._task, chunk, self._pace)
+            results = self._placement.run(chunk, self._context)
         result = next(results)[0]
-        self._results = results if result.unfinished else None
+        self.results = results if result.unfinished else None
         return result
 
 
@@ -59,29 +44,29 @@ class _Result(NamedTuple):
 
 
 class Threaded(Cursor):
-    """Runs tasks ahead of the reader, on threads of its own.
+    """Runs tasks ahead of the reader, on threads of its own, each of which may hand its task to a process.
 
     The threads take turns to read the feed, so there is no dispatcher to hop through, and a feed that
     blocks holds up no result. Tasks are numbered as they are fed, and the reader takes them by number.
     """
 
-    def __init__(
-        self, feed: Cursor, task: Task, pace: Pace, lifetime: Lifetime, ledger: Ledger, name: str, ahead: int | None
-    ) -> None:
-        self._feed, self._task, self._pace, self._name = feed, task, pace, name
+    def __init__(self, feed: Cursor, placement: Placement, context: Context, ledger: Ledger, ahead: int | None) -> None:
+        self._feed, self._placement, self._context = feed, placement, context
+        self._pace, self._tuner = placement.pace, placement.tuner
         self._ahead = ahead  # rows to keep in flight; with None, a few chunks for each thread
-        self._lifetime = Lifetime(lifetime)
+        self._lifetime = Lifetime(context.lifetime)
         self._account = ledger.account(self._lifetime)
         self._results: dict[int, _Result] = {}
         self._result_ready, self._room_made = Signal(), Signal()
-        # These belong to the thread that holds the turn.
+        # These belong to the thread that holds the turn, or to the reader while there is no thread.
         self._turn = threading.Lock()
         self._fed = self._fed_rows = self._threads = 0
         self._drained = False
         # These belong to the reader.
         self._taken = self._taken_rows = 0
-        self._started = False
-        self._window = pace.threads if pace.chosen else 1  # the tasks that may be in flight
+        self._window = 1  # the tasks that may be in flight
+        self._inline = Inline(feed, placement, context)
+        self._can_inline = False
         self._lifetime.on_stop(self._wake)
 
     def _wake(self) -> None:
@@ -91,18 +76,31 @@ class Threaded(Cursor):
         self._result_ready.notify()
         self._room_made.notify()
 
+    def _width(self) -> int:
+        return self._tuner.choice.width or (0 if self._can_inline else 1)
+
+    def _allowed(self) -> int:
+        return min(max(self._window, self._tuner.least_window), self._tuner.depth)
+
     def _next(self, most: int) -> Chunk | None:
-        if not self._started:
-            self._started, self._threads = True, 1
-            self._lifetime.spawn(self._name, self._work)
+        if not self._fed and not self._threads:
+            self._can_inline = self._ahead is None and on_pipeline_thread()
+            self._placement.has_own_thread = not self._can_inline
         # The window opens a step at a time, and past the least only when the reader has to wait. So a glance
         # at one batch stays cheap, and a slow trainer on a large host does not get a queue for every core.
         widen = self._window < _LEAST_WINDOW or self._taken not in self._results
         while (result := self._results.pop(self._taken, None)) is None:
             self._lifetime.check()
+            if not self._threads and self._taken == self._fed and not self._drained:
+                if self._inline.results or not self._width():
+                    return self._run_inline()
+                self._threads = 1
+                self._lifetime.spawn(self._placement.name, self._work)
+            start = perf_counter()
             self._result_ready.wait()
+            self._tuner.awaited_seconds += perf_counter() - start
         self._account.adjust(-result.size)
-        self._window = min(self._window + widen, max(2 * self._pace.threads, _LEAST_WINDOW))
+        self._window = self._allowed() + widen
         if result.collected:
             result.collected.notify()
         else:
@@ -116,6 +114,14 @@ class Threaded(Cursor):
             return None
         raise result.value
 
+    def _run_inline(self) -> Chunk | None:
+        chunk = self._inline._next(self._pace.rows_after(self._fed_rows))
+        if chunk is None:
+            self._lifetime.stop()
+        else:
+            self._fed_rows = self._taken_rows = self._fed_rows + len(chunk)
+        return chunk
+
     def _work(self) -> None:
         while self._work_once():
             pass
@@ -124,15 +130,17 @@ class Threaded(Cursor):
         with self._turn:
             if self._drained or self._lifetime.stopped:
                 return False
-            if self._threads > self._pace.threads:
+            if self._threads > self._width():
                 self._threads -= 1
+                if not self._threads:
+                    self._result_ready.notify()
                 return False
             number = self._fed
             try:
                 rows, charge = self._wait_for_room()
-                while self._threads < min(self._pace.threads, self._window):
+                while self._threads < min(self._width(), self._allowed()):
                     self._threads += 1
-                    self._lifetime.spawn(self._name, self._work)
+                    self._lifetime.spawn(self._placement.name, self._work)
                 granule = min(self._pace.granule, rows)
                 chunk = self._feed.read_groups(granule, rows // granule)
             except BaseException as error:
@@ -147,12 +155,16 @@ class Threaded(Cursor):
             self._fed += 1
             self._fed_rows += rows
         try:
-            for result, size in _run(self._task, chunk, self._pace):
+            results = self._placement.run(chunk, self._context)
+            del chunk
+            for result, size in results:
                 self._account.adjust(size - charge)
                 charge, collected = 0, Signal() if result.unfinished else None
                 self._publish(number, _Result(result, rows, size, collected))
                 if collected and not self._lifetime.stopped:
                     collected.wait()
+                if collected and self._lifetime.stopped:
+                    break
         except BaseException as error:
             self._publish(number, _Result(error))
             return False
@@ -169,7 +181,7 @@ class Threaded(Cursor):
                 rows = min(rows, self._ahead - (self._fed_rows - self._taken_rows))
                 has_room = rows > 0
             else:
-                has_room = in_flight < self._window
+                has_room = in_flight < self._allowed()
                 if self._taken < 2 and pace.granule > 1:
                     rows = min(rows, pace.granule)
             charge = rows * pace.row_bytes
@@ -178,7 +190,9 @@ class Threaded(Cursor):
                 return rows, charge
             if has_room and self._account.grant(charge):
                 return rows, charge
+            start = perf_counter()
             self._room_made.wait()
+            self._tuner.blocked_seconds += perf_counter() - start
 
     def _publish(self, number: int, result: _Result) -> None:
         self._results[number] = result

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, TypeAlias
 
 from stoker import _native
-from stoker.runtime.chunk import Failure
+from stoker.runtime.chunk import Chunk, Failure
+from stoker.runtime.crew import Crew
 from stoker.runtime.frozen import frozen
 from stoker.runtime.lifetime import Lifetime
 from stoker.runtime.memory import Ledger
-from stoker.runtime.pace import Pace
-from stoker.runtime.statistics import Statistics
+from stoker.runtime.statistics import Consumer, Statistics
+
+if TYPE_CHECKING:
+    from stoker.runtime.placement import Placement
 
 
 @frozen
@@ -21,6 +26,7 @@ class Settings:
     executor: str | None = None
     workers: int | None = None
     memory: int | None = None
+    progress: bool | str = False
     chunk_rows: int | None = None  # pins the size of chunks, for tests and sweeps
 
 
@@ -42,19 +48,24 @@ class Skipped:
 class Resources:
     """What a loader keeps from one pass to the next."""
 
-    def __init__(self, settings: Settings, cores: int, machine_memory: int) -> None:
-        self.settings = settings
-        self.threads = settings.workers or cores
-        self.ledger = Ledger(settings.memory or machine_memory // 4, strict=settings.memory is not None)
-        self.statistics = Statistics()
-        self.paces: dict[object, Pace] = {}  # by stage
+    def __init__(self, settings: Settings, cores: int, default_budget: int) -> None:
+        self.settings, self.cores = settings, cores
+        self.ledger = Ledger(settings.memory or default_budget, strict=settings.memory is not None)
+        self.crew = Crew(self.ledger)
+        self.consumer, self.statistics = Consumer(), Statistics()
+        self.placements: dict[object, Placement] = {}  # by stage
         self.skipped: dict[tuple[str, str], Skipped] = {}
 
     def nested(self) -> Resources:
         """For a pipeline within an element. Its measurements go with it, or they would pile up."""
         nested = copy.copy(self)
-        nested.statistics, nested.paces = Statistics(), {}
+        nested.statistics, nested.placements = Statistics(), {}
         return nested
+
+    def close(self) -> None:
+        self.ledger.pool.close()
+        for placement in list(self.placements.values()):
+            placement.release()
 
     def skip(self, failure: Failure) -> None:
         """Lists a loss once, however many passes meet it."""
@@ -75,8 +86,19 @@ class Context:
     lifetime: Lifetime
     unguarded: bool  # the user asked the loader for threads, and so vouches for their objects
     inline: bool
-    # If set, a step may stop early once its rows take this many bytes, or far longer than was expected.
+    # If set, a step may stop early once its rows take this many bytes, or longer than `patience` seconds.
     most_bytes: int | None = None
+    patience: float = 0.05
+    refusal: BaseException | None = None  # if set, no function of the user's is called, and its rows fail with this
+
+    def divided(self, most_bytes: int | None, patience: float) -> Context:
+        twin = object.__new__(Context)  # Once for each chunk, where `dataclasses.replace` would show.
+        vars(twin).update(vars(self), most_bytes=most_bytes, patience=patience)
+        return twin
 
     def undivided(self) -> Context:
-        return dataclasses.replace(self, most_bytes=None)
+        return self.divided(None, self.patience)
+
+
+# A stage's work on one chunk. It gives one result, or several if a step stops early.
+Task: TypeAlias = Callable[[Chunk, Context], Iterator[Chunk]]

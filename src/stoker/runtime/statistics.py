@@ -50,12 +50,41 @@ class Meter:
         nested.seconds, nested.cpu_seconds = inner + seconds, inner_cpu + cpu_seconds
         return chunk
 
+    def totals(self) -> tuple[int, int, int, float, float]:
+        return self.chunks, self.rows, self.failures, self.seconds, self.cpu_seconds
+
+    def add(self, chunks: int, rows: int, failures: int, seconds: float, cpu_seconds: float) -> None:
+        """What a worker has measured."""
+        with self._lock:
+            self.chunks += chunks
+            self.rows += rows
+            self.failures += failures
+            self.seconds += seconds
+            self.cpu_seconds += cpu_seconds
+
+
+class Consumer:
+    """The time for which the user's loop has waited for elements."""
+
+    def __init__(self) -> None:
+        self.delivered = 0
+        self._waited: tuple[float, float | None] = (0.0, None)  # in all, and since when. Other threads read it.
+
+    def begin_wait(self) -> None:
+        self._waited = (self._waited[0], perf_counter())
+
+    def end_wait(self) -> None:
+        self._waited = (self.waited_seconds(), None)
+
+    def waited_seconds(self) -> float:
+        total, since = self._waited
+        return total if since is None else total + perf_counter() - since
+
 
 class Statistics:
     def __init__(self) -> None:
         self.meters: dict[object, Meter] = {}  # by plan node or step
-        self.waited_seconds = 0.0  # by the consumer
-        self.delivered = 0
+        self.remarks: dict[object, str] = {}  # what `explain` should say about one
 
     def meter(self, owner: object) -> Meter:
         return self.meters.get(owner) or self.meters.setdefault(owner, Meter())

@@ -12,10 +12,13 @@ from stoker.dataset import Dataset, inputs_for
 from stoker.errors import PipelineError, whole_number
 from stoker.operators.arguments import checked_weights, seed_key
 from stoker.operators.combine import Zip
+from stoker.operators.element import UserFunction
 from stoker.operators.generator import FromGenerator
-from stoker.operators.in_memory import FromArrays, FromSequence, ListFiles, Range
+from stoker.operators.in_memory import FromArrays, FromSequence, ListFiles, Range, SequenceIndexes
 from stoker.operators.mix import Mix
 from stoker.operators.schedule import Schedule
+from stoker.operators.seeded import seeded
+from stoker.plan.step import Overrides
 from stoker.runtime import exclusive, nests
 from stoker.runtime.chunk import ENDLESS
 from stoker.storage.paths import Paths, expand
@@ -32,17 +35,22 @@ def range(*bounds: int) -> Dataset:
     return Dataset(Range((), len(values), values))
 
 
-def from_sequence(obj: Any) -> Dataset:
+def from_sequence(obj: Any, *, seed_globals: bool = False) -> Dataset:
     """`obj[i]` for each `i` below `len(obj)`: a list, or a map-style torch or Hugging Face dataset.
 
     `obj` is never called from two threads at once, unless the loader has `executor="threads"`. Its
     elements are not copied, so it must not fill one buffer again, and a map must not change them in place.
+    `seed_globals` seeds `random`, NumPy and torch for each element, in worker processes.
     """
     if not hasattr(obj, "__len__") or not hasattr(obj, "__getitem__"):
         raise PipelineError(
             f"from_sequence needs len() and indexing, which {type(obj).__name__} lacks. Use from_generator."
         )
-    return Dataset(FromSequence((), len(obj), obj, exclusive.for_sequence(obj)))
+    turnstile = exclusive.for_sequence(obj)
+    if not seed_globals:
+        return Dataset(FromSequence((), len(obj), obj, turnstile))
+    lookup = UserFunction(f"map({type(obj).__name__}.__getitem__)", obj.__getitem__, turnstile)
+    return Dataset(seeded(SequenceIndexes((), len(obj), obj, turnstile), lookup, Overrides()))
 
 
 def from_arrays(tree: Any) -> Dataset:

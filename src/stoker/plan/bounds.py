@@ -1,0 +1,37 @@
+"""What the user's settings and the machine leave for a stage's tuner to choose."""
+
+from __future__ import annotations
+
+from stoker.plan.step import Overrides, Work
+from stoker.runtime.run import Resources
+from stoker.runtime.tuner import Bounds, Choice
+
+_MOST_THREADS = 256
+_THREAD_BYTES = 1_000_000  # of the budget, for a thread's stack and its arena in the allocator
+_FIRST_NATIVE_THREADS = 4
+
+
+def on_readers_thread(resources: Resources) -> Bounds:
+    return Bounds(resources.cores, Choice(0), 0, 0, 0, python=False)
+
+
+def bounds_for(work: Work, movable: bool, given: Overrides, resources: Resources) -> tuple[Bounds, str]:
+    """With the reason for where it starts."""
+    cores, workers = resources.cores, resources.settings.workers
+    executor, python = given.executor or resources.settings.executor, work is Work.PYTHON
+    calls = given.parallel_calls and min(given.parallel_calls, workers or given.parallel_calls)
+    count = calls or workers
+    most = count or max(min(_MOST_THREADS if python else 4 * cores, resources.ledger.budget // _THREAD_BYTES), cores)
+    if work is Work.TRIVIAL:
+        return Bounds(cores, Choice(1), 1, 1, 0, python=False), "it has next to nothing to do"
+    if movable and (given.isolated or executor == "processes"):
+        why = "seed_globals=True needs them" if given.isolated else "as asked"
+        return Bounds(cores, Choice(count or cores, processes=True), 1, most, count or cores, python), why
+    if executor == "threads":
+        return Bounds(cores, Choice(count or cores), count or cores, most, 0, python), "as asked"
+    processes = min(count or cores, cores) if movable else 0
+    processes *= processes > 1
+    if calls:
+        return Bounds(cores, Choice(calls), calls, calls, processes, python), "as asked"
+    start = Choice(1 if python else min(cores, most, _FIRST_NATIVE_THREADS))
+    return Bounds(cores, start, 0 if python else 1, most, processes, python), "to begin with"

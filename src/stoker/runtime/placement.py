@@ -1,0 +1,199 @@
+"""Runs each task of a stage where its tuner says, here or in a worker, and measures it."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Callable, Iterator
+from time import perf_counter, thread_time
+from typing import TYPE_CHECKING
+
+from stoker import _native
+from stoker.errors import WorkerError
+from stoker.runtime.chunk import Chunk, Failure
+from stoker.runtime.crew import Crew, Unfit
+from stoker.runtime.lifetime import Lifetime, Stopped
+from stoker.runtime.pace import Cost, Pace
+from stoker.runtime.run import Context, Task
+from stoker.runtime.tuner import Tuner
+
+if TYPE_CHECKING:
+    from stoker.runtime.workers.remote import Remote
+
+_DOUBTED_FAILURES = 3
+
+
+@dataclasses.dataclass
+class _Engagement:
+    """A stage's job in one pass. The next pass pickles it again, since the user may have changed what it holds."""
+
+    lifetime: Lifetime
+    remote: Remote
+    rehearsed: bool = False
+    doubts: int = _DOUBTED_FAILURES
+
+
+class Placement:
+    """One for each stage of a loader."""
+
+    def __init__(
+        self,
+        name: str,
+        task: Task,
+        name_failures: Callable[[Chunk], None],
+        pace: Pace,
+        tuner: Tuner,
+        crew: Crew,
+        *,
+        noted: tuple[type, ...],
+        exclusive: bool,
+        isolated: bool,
+    ) -> None:
+        self.name, self.pace, self.tuner = name, pace, tuner
+        self._task, self._name_failures, self._crew = task, name_failures, crew
+        self._noted, self._exclusive = noted, exclusive  # see `Job`
+        self._isolated = isolated  # it must not run on a thread of this process
+        self.has_own_thread = True  # even at a width of 0, since its reader is the consumer
+        self._asked = tuner.choice.processes
+        self._engagement: _Engagement | None = None
+        self._engaging, self._hiring = threading.RLock(), threading.Lock()
+
+    def run(self, chunk: Chunk, context: Context) -> Iterator[tuple[Chunk, int]]:
+        """Yields results with their sizes: one, or several if the rows turn out much slower or larger than those
+        before them. Each but the last has `unfinished` set."""
+        row_bytes, trail = chunk.nbytes() // len(chunk), chunk.trail
+        if self.tuner.hiring and self._hiring.acquire(blocking=False):
+            context.lifetime.spawn(f"workers for {self.name}", lambda: self._hire(context))
+        context = context.divided(self.pace.most_bytes(), 5 * self.pace.seconds + 0.035)
+        results = self._there if self.tuner.choice.processes else self._here
+        for result, cost in results(chunk, context):
+            if result.failures:
+                self._name_failures(result)
+            result.trail, size = trail, result.nbytes()
+            cost = cost._replace(size=max(row_bytes * cost.rows, size))
+            self.pace.check_fits(cost, self.name)
+            crowded = self.tuner.choice.width > self.tuner.bounds.cores
+            self.pace.observe(cost, crowded=crowded, surprised=bool(result.unfinished))
+            self.tuner.observe(cost)
+            yield result, size
+
+    def release(self) -> None:
+        """Lets the workers forget the job."""
+        self._engagement = None
+
+    def _here(self, chunk: Chunk, context: Context) -> Iterator[tuple[Chunk, Cost]]:
+        rows = len(chunk)
+        start = perf_counter(), thread_time(), _native.gil_wait_seconds()
+        for result in self._task(chunk, context):
+            spent = perf_counter() - start[0], thread_time() - start[1], _native.gil_wait_seconds() - start[2]
+            done, rows = rows - result.unfinished, result.unfinished
+            yield result, Cost(done, 0, *spent)
+            start = perf_counter(), thread_time(), _native.gil_wait_seconds()
+
+    def _engaged(self, context: Context) -> _Engagement:
+        from stoker.runtime.workers.remote import Remote
+
+        with self._engaging:
+            if self._engagement is None or self._engagement.lifetime is not context.lifetime.root:
+                remote = Remote(
+                    self._task, self._noted, self.name, self._crew, required=self._asked, exclusive=self._exclusive
+                )
+                self._engagement = _Engagement(context.lifetime.root, remote, rehearsed=self._asked)
+            return self._engagement
+
+    def _hire(self, context: Context) -> None:
+        """On a thread of its own, so that the stage goes on while workers start."""
+        count = 0
+        try:
+            count = self._engaged(context).remote.hire(self.tuner.hiring, context)
+        except Stopped:
+            pass
+        except Exception as error:
+            self.tuner.refuse(str(error), one_thread=False)
+        finally:
+            self.tuner.hired(count)
+            self._hiring.release()
+
+    def _there(self, chunk: Chunk, context: Context) -> Iterator[tuple[Chunk, Cost]]:
+        done, count = 0, len(chunk)
+        suspect = 0  # rows before this one go singly, since one of them kills workers
+        try:
+            engagement = self._ready(chunk, context)
+            while done < count:
+                stop = done + 1 if done < suspect else min(done + self.pace.rows, count) if done else count
+                piece = chunk if stop - done == count else chunk.take(slice(done, stop))
+                if (outcome := self._attempt(engagement, piece, context)) is None:
+                    suspect = stop
+                    continue
+                done += outcome[1].rows
+                outcome[0].unfinished = count - done
+                yield outcome
+        except (Unfit, WorkerError) as error:
+            if self._asked and isinstance(error, WorkerError):
+                raise
+            if self._isolated:
+                raise WorkerError(
+                    f"{self.name} has seed_globals=True, which needs worker processes, but {error}. "
+                    'Pass executor="inline".'
+                ) from None
+            self.tuner.refuse(str(error), one_thread=self._asked and getattr(error, "one_thread", False))
+            yield from self._here(chunk.take(slice(done, None)), context)
+
+    def _ready(self, chunk: Chunk, context: Context) -> _Engagement:
+        from stoker.runtime.workers.rehearsal import rehearse
+
+        with self._engaging:
+            if self.tuner.refusal:
+                raise Unfit(self.tuner.refusal)
+            try:
+                engagement = self._engaged(context)
+                choice = self.tuner.choice
+                self.tuner.limit(engagement.remote.afford(max(choice.width * choice.processes, self.tuner.hiring, 1)))
+                if not engagement.rehearsed:
+                    rehearse(self._task, engagement.remote, chunk, context)
+                    engagement.rehearsed = True
+                    self.tuner.restart()
+            except Unfit as unfit:  # Before another thread tries the same.
+                if not self._isolated:
+                    self.tuner.refuse(str(unfit), one_thread=self._asked and unfit.one_thread)
+                raise
+        return engagement
+
+    def _attempt(self, engagement: _Engagement, piece: Chunk, context: Context) -> tuple[Chunk, Cost] | None:
+        """None if several rows keep killing workers."""
+        from stoker.runtime.workers.process import Died
+        from stoker.runtime.workers.rehearsal import check_failures
+        from stoker.runtime.workers.remote import ATTEMPTS
+
+        for attempt in range(1, ATTEMPTS + 1):
+            start = perf_counter()
+            try:
+                reply, queued = engagement.remote.run(piece, context)
+                break
+            except Died as death:
+                if attempt == ATTEMPTS:
+                    return self._blame(piece, f"{death}, {ATTEMPTS} times", context), Cost(1, 0, 0, 0, 0)
+                if attempt > 1 and len(piece) > 1:
+                    return None
+        seconds, rows = perf_counter() - start, len(piece) - reply.unfinished
+        if len(reply.chunk.failures) > len(piece.failures) and not self._asked and engagement.doubts > 0:
+            engagement.doubts -= 1
+            check_failures(self._task, engagement.remote, piece.take(slice(rows)), reply.chunk, context)
+        for owner, totals in reply.meters:
+            context.statistics.meter(owner).add(*totals)
+        stalled = max(seconds - queued - reply.seconds, 0)
+        return reply.chunk, Cost(rows, 0, seconds, reply.cpu_seconds, stalled, remote=True)
+
+    def _blame(self, row: Chunk, ending: str, context: Context) -> Chunk:
+        """The row as a failure. A task that calls nothing of the user's finds out which element it is."""
+        marker = WorkerError()
+        result = next(self._task(row, dataclasses.replace(context.undivided(), refusal=marker)))
+        self._name_failures(result)
+        for number, failure in result.failures.items():
+            if failure.error is marker:
+                error = WorkerError(
+                    f"The worker that ran {self.name} for {failure.element} {ending}. Run that element with "
+                    'executor="inline" to see why, or skip it with ignore_errors().'
+                )
+                result.failures[number] = Failure(error, counts=failure.counts)
+        return result

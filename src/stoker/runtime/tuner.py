@@ -1,0 +1,298 @@
+"""Chooses where a stage runs, how many tasks it runs at once and how far ahead, from what it has lately cost.
+
+It wants the fewest cores that keep the consumer from waiting. A stage is widened only while the consumer waits and
+the stage itself is never idle, which makes it the slowest. Each such step is a trial, undone if it gains nothing.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import threading
+from time import perf_counter, process_time
+from typing import NamedTuple
+
+from stoker.runtime.crew import Crew
+from stoker.runtime.pace import Cost
+from stoker.runtime.statistics import Consumer
+
+_REVIEW_SECONDS = 0.025
+_STARVED, _CONTENT = 0.03, 0.01  # shares of its time that the consumer waits
+_SATURATED = 0.7  # the share of their time that the stage's threads spend in tasks
+_LEAST_GAIN = 1.08
+_MOST_FACTOR = 4
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 120.0
+# Python code that takes less for a row is not worth a thread of its own, let alone sending to a process.
+_CHEAP_ROW_SECONDS = 5e-6
+_SENDING_SECONDS_PER_BYTE = 1e-9
+_LEAST_DEPTH, _MOST_DEEPENING = 3, 8
+# Workers take about this long to start, so they are started once as much time has been lost for want of them.
+_HIRING_SECONDS = 0.2
+_lost_seconds = 0.0
+
+
+class Choice(NamedTuple):
+    width: int  # tasks at once. With 0, its reader runs them, unless that is the consumer.
+    processes: bool = False
+
+    def __str__(self) -> str:
+        if self.processes:
+            return f"{self.width} process{'es' * (self.width != 1)}"
+        return f"{max(self.width, 1)} thread{'s' * (self.width > 1)}"
+
+
+class Bounds(NamedTuple):
+    """What the user and the machine leave open."""
+
+    cores: int
+    start: Choice
+    least_threads: int
+    most_threads: int
+    most_processes: int
+    python: bool  # it runs Python code for each row
+
+
+@dataclasses.dataclass
+class _Spell:
+    """What has been measured since `start`."""
+
+    start: float
+    waited: float  # the consumer's total then
+    process_cpu: float  # the process's total then
+    chunks: int = 0
+    rows: int = 0
+    size: int = 0
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+
+
+class _Review(NamedTuple):
+    elapsed: float
+    rate: float
+    waited: float  # the share of the time, by the consumer
+    working: float  # threads in tasks, on average
+    cores: float  # that the stage used
+    process_cores: float
+    blocked: float  # the share of the time that it had no room to run ahead
+    awaited: float  # the share of the time that its reader waited for it
+    row_cpu: float
+    row_seconds: float
+    row_bytes: float
+
+
+@dataclasses.dataclass
+class _Move:
+    """One way to widen a stage. After a failure it is tried less often, and by a smaller step."""
+
+    due: float = 0.0
+    pause: float = _FIRST_PAUSE_SECONDS
+    factor: float = _MOST_FACTOR
+
+    def failed(self, now: float) -> None:
+        self.due, self.pause = now + self.pause, min(4 * self.pause, _LONGEST_PAUSE_SECONDS)
+        self.factor = max(self.factor / 2, 1.5)
+
+
+@dataclasses.dataclass
+class _Trial:
+    before: Choice
+    baseline: _Review
+    why: str  # of the choice before
+    chances: int  # a worker's first tasks can be slow, for what they import
+
+
+class Tuner:
+    """It lasts across the passes of a loader. Any of the stage's threads may call it."""
+
+    def __init__(self, bounds: Bounds, why: str, consumer: Consumer, crew: Crew) -> None:
+        self.bounds = bounds
+        self.choice = bounds.start
+        self.why = why
+        self.refusal: str | None = None  # why it cannot run in processes
+        self.hiring = 0  # workers that should be started for the next trial
+        self.least_window = bounds.start.width if bounds.least_threads > 1 or bounds.start.processes else 1
+        self.deepening = 1
+        self.blocked_seconds = self.awaited_seconds = 0.0  # in this spell
+        self._consumer, self._crew = consumer, crew
+        self._lock = threading.Lock()
+        self._threads, self._processes = _Move(), _Move()
+        self._trial: _Trial | None = None
+        self._latest: _Review | None = None
+        self._alone_seconds = math.inf  # the least that a row has taken
+        self._calm_seconds = self._calm_work = 0.0
+        self._calm_needed = 1.0
+        self._narrowed = False
+        self.restart()
+
+    @property
+    def depth(self) -> int:
+        """The most chunks that it may have in flight."""
+        return max(2 * self.choice.width, _LEAST_DEPTH) * self.deepening
+
+    def restart(self) -> None:
+        """Begins a new spell. Time between passes must not count."""
+        self._spell = _Spell(perf_counter(), self._consumer.waited_seconds(), process_time())
+        self.blocked_seconds = self.awaited_seconds = 0.0
+
+    def observe(self, cost: Cost) -> None:
+        with self._lock:
+            if cost.remote != self.choice.processes or not self.bounds.most_threads:
+                return
+            spell = self._spell
+            spell.chunks += 1
+            spell.rows += cost.rows
+            spell.size += cost.size
+            spell.seconds += cost.seconds
+            spell.cpu_seconds += cost.cpu_seconds
+            elapsed = perf_counter() - spell.start
+            rounds = spell.chunks / max(self.choice.width, 1)
+            if elapsed >= _REVIEW_SECONDS and rounds >= (3 if elapsed < 0.25 else 2 if self._trial else 1):
+                self._latest = review = self._review(spell, elapsed)
+                self.decide(review)
+                self.restart()
+
+    def _review(self, spell: _Spell, elapsed: float) -> _Review:
+        totals = (
+            spell.rows,
+            self._consumer.waited_seconds() - spell.waited,
+            spell.seconds,
+            spell.cpu_seconds,
+            process_time() - spell.process_cpu,
+            self.blocked_seconds,
+            self.awaited_seconds,
+        )
+        each = (spell.cpu_seconds, spell.seconds, spell.size)
+        return _Review(elapsed, *(total / elapsed for total in totals), *(total / spell.rows for total in each))
+
+    def decide(self, review: _Review) -> None:
+        bounds, choice = self.bounds, self.choice
+        self._alone_seconds = min(self._alone_seconds, review.row_seconds)
+        if self._trial and not self._judge(self._trial, review):
+            return
+        if bounds.python and not choice.processes and not bounds.least_threads:
+            if review.row_cpu < _CHEAP_ROW_SECONDS and review.cores > review.working / 4:
+                self._choose(Choice(0), f"a row takes only {review.row_cpu * 1e6:.2g} µs")
+                return
+            if not choice.width:
+                self._choose(Choice(1), f"a row takes {_duration(review.row_seconds)}")
+                return
+        if review.waited < _CONTENT:
+            self._give_back(review)
+            return
+        self._calm_seconds = self._calm_work = 0.0
+        if review.waited < _STARVED or self.hiring:
+            return
+        if review.working >= _SATURATED * choice.width:
+            self._widen(review)
+        elif min(review.blocked, review.awaited) > 0.1 and self.deepening < _MOST_DEEPENING:
+            self.deepening *= 2
+
+    def _judge(self, trial: _Trial, review: _Review) -> bool:
+        """Returns whether the trial is over and has been kept."""
+        before, gain = trial.baseline, review.rate / trial.baseline.rate
+        enough = review.blocked > 0.25 and review.working < _SATURATED * self.choice.width
+        # Rows differ, so rates are noisy. Threads that compute must also show that they have used more cores.
+        computes = not self.choice.processes and before.cores > before.working / 2
+        if enough or (gain >= _LEAST_GAIN and not (computes and review.cores < 1.15 * before.cores)):
+            self.why = "that keeps its reader fed" if enough else f"that gave {gain:.1f}x the rate of {trial.before}"
+            self._trial = None
+            return True
+        if trial.chances:
+            trial.chances -= 1
+            return False
+        (self._processes if self.choice.processes else self._threads).failed(perf_counter())
+        self._choose(trial.before, f"{self.choice} gained nothing")
+        if not self.choice.processes:
+            self._widen(before)
+        return False
+
+    def _widen(self, review: _Review) -> None:
+        now, choice, bounds = perf_counter(), self.choice, self.bounds
+        if self._narrowed:  # It gave back too much.
+            self._narrowed, self._calm_needed = False, min(2 * self._calm_needed, _LONGEST_PAUSE_SECONDS)
+        if not choice.processes and now >= self._threads.due:
+            # Beyond the cores, as many as can share them while the others wait.
+            computing = max(review.cores / max(review.working, 1e-9), 1e-6)
+            full = computing > 0.25 and review.process_cores > 0.85 * bounds.cores
+            most = bounds.cores if full else max(bounds.cores, round(bounds.cores / computing))
+            width = min(self._step(choice.width, self._threads, review), most, bounds.most_threads)
+            if width > choice.width:
+                self._try(Choice(width), review)
+                return
+        most = min(bounds.most_processes, self._crew.affordable())
+        if self.refusal or not bounds.most_processes or now < self._processes.due:
+            return
+        if choice.processes and most > choice.width:
+            self.hiring = min(self._step(choice.width, self._processes, review), most)
+        elif not choice.processes and self._gains_by_processes(review):
+            global _lost_seconds
+            _lost_seconds += review.elapsed
+            if most < 2:
+                self.why = f"two workers would not fit, as {self._crew.shortage()}"
+            elif _lost_seconds >= _HIRING_SECONDS:
+                self.hiring = min(self._step(max(round(review.cores), 1), self._processes, review), most)
+
+    def _step(self, width: int, move: _Move, review: _Review) -> int:
+        """What would end the consumer's wait, if the rate grew in proportion."""
+        return max(math.ceil(width * min(1 / max(1 - review.waited, 1e-6), move.factor)), width + 1)
+
+    def _gains_by_processes(self, review: _Review) -> bool:
+        sending = _CHEAP_ROW_SECONDS + review.row_bytes * _SENDING_SECONDS_PER_BYTE
+        each = review.row_cpu if self.choice.width <= self.bounds.cores else self._alone_seconds
+        return review.row_seconds > sending and self.bounds.most_processes > 1.25 * review.rate * each
+
+    def _give_back(self, review: _Review) -> None:
+        self._calm_seconds += review.elapsed
+        self._calm_work += review.working * review.elapsed
+        if self._calm_seconds < self._calm_needed:
+            return
+        choice, bounds = self.choice, self.bounds
+        needed = math.ceil(1.5 * self._calm_work / self._calm_seconds)
+        least = bounds.start.width if bounds.start.processes else 1 if choice.processes else bounds.least_threads
+        width = max(needed, choice.width // 2, least, 1)
+        self._calm_seconds = self._calm_work = 0.0
+        if width < choice.width:
+            self._choose(choice._replace(width=width), f"the consumer is the slow side, and did not need {choice}")
+            self._threads, self._processes, self._narrowed = _Move(), _Move(), True
+
+    def _try(self, choice: Choice, baseline: _Review) -> None:
+        trial = _Trial(self.choice, baseline, self.why, chances=3 * choice.processes)
+        self._choose(choice, f"on trial, since the consumer waited {min(baseline.waited, 1):.0%} of the time")
+        self._trial = trial
+
+    def _choose(self, choice: Choice, why: str) -> None:
+        if choice != self.choice:
+            self.least_window = 2 * choice.width if choice.width > 1 else 1
+        self.choice, self.why, self._trial = choice, why, None
+
+    def hired(self, count: int) -> None:
+        """That many workers are ready. With 0, the pass has ended before they were."""
+        with self._lock:
+            self.hiring = 0
+            if count > (self.choice.width if self.choice.processes else 1) and self._latest and not self.refusal:
+                self._try(Choice(count, processes=True), self._latest)
+                self.restart()
+            elif count:
+                self._processes.failed(perf_counter())
+
+    def limit(self, count: int) -> None:
+        """The budget allows only this many workers."""
+        with self._lock:
+            if self.choice.processes and count < self.choice.width:
+                self._choose(Choice(count, processes=True), f"no more fit, as {self._crew.shortage()}")
+
+    def refuse(self, reason: str, *, one_thread: bool) -> None:
+        """It cannot run in processes."""
+        with self._lock:
+            self.refusal, self.hiring = reason, 0
+            if self.choice.processes:
+                back = self._trial.before if self._trial and not self._trial.before.processes else Choice(1)
+                self._choose(Choice(1) if one_thread else back, "it cannot run in processes")
+                self.bounds = self.bounds._replace(start=Choice(1))
+                if one_thread:
+                    self.bounds = self.bounds._replace(least_threads=1, most_threads=1)
+                self.restart()
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds * 1e3:.3g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.3g} µs"

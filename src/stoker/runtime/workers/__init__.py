@@ -1,0 +1,1 @@
+"""Runs tasks in worker processes. Nothing here is imported until a stage needs one."""

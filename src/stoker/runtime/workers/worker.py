@@ -1,0 +1,206 @@
+"""The program of a worker process: loads jobs, and runs one task at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import gc
+import importlib
+import os
+import pickle
+import select
+import socket
+import sys
+from collections.abc import Callable
+from time import perf_counter, process_time
+from typing import Any, NamedTuple
+
+from stoker import _native
+from stoker.machine import limits
+from stoker.runtime.chunk import Chunk
+from stoker.runtime.lifetime import Lifetime
+from stoker.runtime.run import Context, Task
+from stoker.runtime.statistics import Statistics
+from stoker.runtime.workers import generators, modules
+from stoker.runtime.workers.channel import Channel
+from stoker.runtime.workers.exceptions import Carrier, pack_result
+from stoker.runtime.workers.packing import Table, pack_reply, unpack
+
+IDLE_SECONDS = 600
+_POOL_BYTES = 8 << 20
+# Python's 700 makes code that builds many small objects spend up to half its time collecting.
+_ALLOCATIONS_PER_COLLECTION = 50_000
+
+
+class Surroundings(NamedTuple):
+    """What a function sees of its process. A worker takes on those of the job that it runs."""
+
+    path: list[str]
+    folder: str | None
+    environment: dict[str, str]
+    cores: set[int] | None
+
+    def adopt(self) -> None:
+        sys.path[:] = self.path
+        importlib.invalidate_caches()
+        for name in os.environ.keys() - self.environment.keys():
+            del os.environ[name]
+        os.environ.update(self.environment)
+        with contextlib.suppress(OSError):
+            if self.cores:
+                os.sched_setaffinity(0, self.cores)
+        if self.folder:
+            os.chdir(self.folder)
+
+
+class Order(NamedTuple):
+    """The first buffer of each message to a worker."""
+
+    verb: str  # the method of `_Worker`
+    job: bytes
+    forget: list[bytes]  # jobs that have ended
+
+
+class Done(NamedTuple):
+    chunk: Chunk
+    unfinished: int
+    seconds: float
+    cpu_seconds: float
+    meters: list[tuple[object, tuple[Any, ...]]]
+
+
+class Declined(NamedTuple):
+    """The job cannot run in a worker."""
+
+    reason: str
+
+
+@dataclasses.dataclass
+class _Job:
+    task: Task
+    table: Table
+    surroundings: Surroundings
+    copies: generators.Copies
+    settled: bool = False  # it has run, and so has imported what it needs
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self.pool = _native.Pool(_POOL_BYTES)
+        self._jobs: dict[bytes, _Job] = {}
+        self._surroundings: Surroundings | None = None
+        self._lifetime = Lifetime()
+        self._in_modules = generators.Copies()
+        self._imported = 0
+        self._last = b""
+        self._freeze_due = False
+        self._collection_due = 0.0
+
+    def answer(self, order: Order, parts: list[Any]) -> list[Any]:
+        for job in order.forget:
+            del self._jobs[job]
+            gc.unfreeze()
+            self._freeze_due = True
+        reply: list[Any] = getattr(self, order.verb)(order.job, parts)
+        return reply
+
+    def load(self, name: bytes, parts: list[Any]) -> list[Any]:
+        try:
+            surroundings = pickle.loads(parts[0])
+            self._enter(surroundings)
+            task, table = unpack(parts[1:], Table())
+        except BaseException as error:
+            return _declined("a worker cannot load it", error)
+        self._jobs[name] = job = _Job(task, table, surroundings, generators.Copies())
+        job.copies.watch(table.objects)
+        self._look_at_imports()
+        self._freeze_due = True
+        return pack_reply(None, table)
+
+    def settings(self, name: bytes, parts: list[Any]) -> list[Any]:
+        return pack_reply(modules.settings(), Table())
+
+    def run(self, name: bytes, parts: list[Any]) -> list[Any]:
+        job = self._jobs[name]
+        self._enter(job.surroundings)
+        if name != self._last:
+            generators.reseed_globals()  # The job before may have seeded them.
+        self._last = name
+        while True:
+            try:
+                (chunk, most_bytes, patience), table = unpack(parts if job.settled else _copied(parts), job.table)
+            except Exception as error:
+                return _declined("a worker cannot load its input", error)
+            statistics, start, start_cpu = Statistics(), perf_counter(), process_time()
+            context = Context(self.pool, statistics, self._lifetime, True, False, most_bytes, patience)
+            try:
+                result = next(job.task(chunk, context))
+            except BaseException as error:
+                return pack_reply(Carrier(error, table), table)
+            # What was drawn from a copied generator is the same in other workers, so it is drawn again.
+            reseeded = job.copies.reseed_used() | self._in_modules.reseed_used()
+            self._look_at_imports()
+            if job.settled or not reseeded:
+                break
+        self._freeze_due, job.settled = self._freeze_due or not job.settled, True
+        meters = [(owner, meter.totals()) for owner, meter in statistics.meters.items() if id(owner) in table.places]
+        result.nbytes()  # Measured here, and not on the parent's time.
+        done = Done(result, result.unfinished, perf_counter() - start, process_time() - start_cpu, meters)
+        try:
+            return pack_result(done, table)
+        except Exception as error:
+            return _declined("its results cannot be pickled", error)
+
+    def _enter(self, surroundings: Surroundings) -> None:
+        if surroundings is not self._surroundings and surroundings != self._surroundings:
+            surroundings.adopt()
+        self._surroundings = surroundings
+
+    def _look_at_imports(self) -> None:
+        """A new module may have seeded the global generators, or made its own."""
+        if len(sys.modules) != self._imported:
+            self._imported = len(sys.modules)
+            generators.reseed_globals()
+            self._in_modules.watch(value for _, names in modules.users_own() for value in names.copy().values())
+
+    def tidy(self) -> None:
+        """Collects between tasks, where little is alive, so that cycles which hold large arrays do not pile up."""
+        start = perf_counter()
+        if not self._freeze_due and start < self._collection_due:
+            gc.collect(1)
+            return
+        gc.collect()
+        self._collection_due = start + 50 * (perf_counter() - start)
+        if self._freeze_due:
+            gc.freeze()
+            self._freeze_due, self._collection_due = False, 0.0
+
+
+def _copied(parts: list[Any]) -> list[Any]:
+    return [bytearray(part) for part in parts]
+
+
+def _declined(what: str, error: BaseException) -> list[Any]:
+    return pack_reply(Declined(f"{what} ({type(error).__name__}: {error})"), Table())
+
+
+def allocator(pool: _native.Pool) -> Callable[[int], Any]:
+    return lambda size: pool.take(size) if size else bytearray()
+
+
+def main(parent: int, link: int, shared: int) -> None:
+    _native.exit_with_parent(parent, link)
+    for descriptor in {link, shared} - {-1}:
+        os.set_inheritable(descriptor, False)
+    limits.keep_to_one_core()
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION, 20, 100)
+    channel, worker = Channel(socket.socket(fileno=link), shared, ticks=False), _Worker()
+    arrivals = select.poll()
+    arrivals.register(link, select.POLLIN)
+    with contextlib.suppress(EOFError, ConnectionError):
+        while arrivals.poll(1000 * IDLE_SECONDS):
+            order, *parts = channel.receive(allocator(worker.pool), lambda: None)
+            channel.send(worker.answer(pickle.loads(order), parts), lambda: None)
+            del parts
+            worker.tidy()
+    os._exit(0)  # Threads that the user's code has started must not keep it alive.
