@@ -242,7 +242,7 @@ def loader_of(dataset, **settings):
 
 def random_settings(random):
     return {
-        "executor": random.choice([None, "inline", "threads"]),
+        "executor": random.choice([None, None, "inline", "inline", "threads", "threads", "processes"]),
         "workers": random.choice([None, 1, 2, 5]),
         "chunk_rows": random.choice([None, 1, 2, 3, 7, 64]),
     }

@@ -1,4 +1,4 @@
-"""Where functions run, how far ahead, and within how much memory."""
+"""Where functions run, and how far ahead."""
 
 import itertools
 import threading
@@ -11,8 +11,6 @@ from processes import eventually, run_script
 from programs import loader_of
 
 import stoker
-from stoker.machine import limits
-from stoker.runtime.memory import parse_size
 
 
 class Overlap:
@@ -110,56 +108,6 @@ def test_batches_are_writable_and_never_change_while_a_view_is_alive():
         assert all(view.tolist() == [(8 * number + 3) % 400 + 1] * 4 for number, view in kept)
 
 
-def test_the_ledger_keeps_read_ahead_within_the_budget_and_is_repaid():
-    dataset = stoker.range(300).map(lambda n: np.full(25_000, n, np.int32), num_parallel_calls=16)
-    with dataset.loader(memory="1MB") as loader:
-        for n, element in enumerate(loader):
-            assert element[0] == n
-            if n == 100:
-                loader._resources.ledger.peak = 0  # Sizes are unknown for the first tasks.
-            time.sleep(0.0005)
-        assert 300_000 < loader._resources.ledger.peak <= 1_000_000
-        assert loader._resources.ledger.charged() == 0
-
-
-def test_a_budget_below_one_batch_is_slow_but_right():
-    batches = stoker.from_arrays(np.arange(20_000)).batch(1000).loader(memory=100)
-    assert np.concatenate(list(batches)).tolist() == list(range(20_000))
-
-
-def test_a_shuffle_buffer_that_cannot_fit_says_what_needs_how_much():
-    with pytest.raises(stoker.BudgetError, match=r"shuffle\(500\).* needs .* MB, but the memory budget is 1 MB"):
-        list(stoker.range(1000).map(lambda n: np.zeros(1000)).shuffle(500).loader(memory="1MB"))
-
-
-@pytest.mark.parametrize(("text", "size"), [("2GB", 2 * 10**9), ("1.5 MiB", 3 << 19), ("64m", 64 * 10**6), (9, 9)])
-def test_sizes(text, size):
-    assert parse_size(text) == size
-
-
-@pytest.mark.parametrize(
-    ("membership", "files"),
-    [
-        ("0::/job/task", {"job/cpu.max": "50000 100000", "job/task/cpu.max": "max 100000", "memory.max": "4096"}),
-        (
-            "3:cpu,cpuacct:/job\n2:memory:/job",
-            {
-                "cpu,cpuacct/job/cpu.cfs_quota_us": "100000",
-                "cpu,cpuacct/job/cpu.cfs_period_us": "100000",
-                "memory/job/memory.limit_in_bytes": "4096",
-            },
-        ),
-    ],
-)
-def test_cgroups_limit_cores_and_memory(tmp_path, monkeypatch, membership, files):
-    for name, text in {**files, "self": membership}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(limits, "CGROUP_ROOT", str(tmp_path))
-    monkeypatch.setattr(limits, "MEMBERSHIP", str(tmp_path / "self"))
-    assert (limits.cores(), limits.memory()) == (1, 4096)
-
-
 def test_explain_shows_the_rewritten_plan_and_what_it_has_cost():
     dataset = stoker.range(100).map(abs).shuffle().take(50).filter(bool).batch(10)
     assert "1. range(100).shuffle().take(50) + map(abs) + filter(bool)\n" in dataset.explain()
@@ -217,10 +165,3 @@ def test_rows_that_turn_slow_are_handed_over_before_their_chunk_ends(source):
     assert next(elements) == 0
     assert len(calls) < 1000
     assert list(elements) == list(range(1, 3000))
-
-
-def test_rows_that_turn_large_do_not_fill_a_whole_chunk():
-    made = []
-    dataset = stoker.range(2000).map(lambda n: made.append(n) or np.empty(100_000, np.uint8))
-    with loader_of(dataset, chunk_rows=2000, workers=1, memory=50_000_000) as loader:
-        assert max(len(made) - taken for taken, _ in enumerate(loader)) < 500

@@ -7,6 +7,10 @@ import pytest
 from naive import interpret, outcome, plain
 from programs import build, loader_of, random_program, random_settings, through_json
 
+from stoker.machine import limits
+from stoker.runtime.pace import Pace
+from stoker.runtime.tuner import Choice, Tuner
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -25,6 +29,42 @@ def test_every_executor_worker_count_and_chunk_size(block, folder):
         for (executor, workers), chunk_rows in itertools.product(grid, [None, 1, 3, 64]):
             with loader_of(dataset, executor=executor, workers=workers, chunk_rows=chunk_rows) as loader:
                 assert outcome(loader) == expected, (program, executor, workers, chunk_rows)
+
+
+@pytest.mark.parametrize("block", range(4))
+def test_worker_processes(block, folder):
+    for program, _ in programs(block, 40):
+        dataset, expected = build(program, folder), outcome(interpret(program))
+        for workers, chunk_rows in [(1, None), (3, 1), (2, 5)]:
+            with loader_of(dataset, executor="processes", workers=workers, chunk_rows=chunk_rows) as loader:
+                assert outcome(loader) == expected, (program, workers, chunk_rows)
+
+
+@pytest.mark.parametrize("block", range(50, 54))
+def test_a_tuner_that_changes_its_mind_at_every_chunk(block, folder, monkeypatch):
+    whims, ran = Random(block), set()
+
+    def observe(tuner, cost):
+        bounds = tuner.bounds
+        ran.add((cost.remote, min(tuner.choice.width, 2)))
+        if bounds.most_processes and not tuner.refusal and whims.random() < 0.4:
+            tuner.choice = Choice(whims.randint(1, bounds.most_processes), processes=True)
+        else:
+            tuner.choice = Choice(whims.randint(bounds.least_threads, min(bounds.most_threads, 4)))
+        tuner.deepening = whims.choice([1, 2, 8])
+
+    def resize(pace, cost, **_):
+        pace.rows = pace.granule * whims.choice([1, 1, 2, 3, 9])
+
+    monkeypatch.setattr(Tuner, "observe", observe)
+    monkeypatch.setattr(Pace, "observe", resize)
+    monkeypatch.setattr(limits, "cores", lambda: 3)
+    for program, _ in programs(block, 60):
+        with loader_of(build(program, folder)) as loader:
+            for epoch in range(2):
+                loader.set_epoch(epoch)
+                assert outcome(loader) == outcome(interpret(program, epoch)), (program, epoch)
+    assert ran >= {(False, 0), (False, 1), (False, 2), (True, 1), (True, 2)}
 
 
 @pytest.mark.parametrize("block", range(10, 14))

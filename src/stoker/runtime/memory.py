@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 import threading
+import weakref
 from typing import Any
 
 import numpy as np
@@ -53,8 +54,8 @@ class Ledger:
         self._lock = threading.Lock()
 
     def account(self, lifetime: Lifetime | None) -> Account:
-        """Opens an account, whose whole charge is released when `lifetime` stops."""
-        account = Account(self)
+        """Opens an account, whose whole charge is released when `lifetime` stops. With None it stays open."""
+        account = Account(self if lifetime else weakref.proxy(self))  # A cycle would keep the pool until a collection.
         self._accounts.add(account)
         if lifetime:
             lifetime.on_stop(lambda: self._accounts.discard(account))
