@@ -130,14 +130,14 @@ def test_an_object_weighs_what_it_alone_holds():
 def test_memory_is_flat_over_twenty_epochs_with_a_large_shuffle_buffer():
     script = f"""{MEASURING}
     dataset = stoker.range(1500).map(lambda n: np.full(25_000, n, np.int32)).shuffle(1000).batch(10)
-    with dataset.loader() as loader:
+    with dataset.loader(memory="200MB") as loader:
         for epoch in range(20):
             assert sum(int(batch[:, 0].sum()) for batch in loader) == sum(range(1500))
             print(megabytes("VmRSS:"))
     """
     sizes = [float(line) for line in run_script(script).stdout.split()]
     assert len(sizes) == 20
-    assert max(sizes[10:]) < max(sizes[:10]) + 50  # A buffer lost in each epoch would be 1000 MB.
+    assert max(sizes) < max(sizes[:2]) + 80  # less than one more buffer
 
 
 @needs_proc

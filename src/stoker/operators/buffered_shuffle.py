@@ -19,6 +19,7 @@ from stoker.runtime import numbers
 from stoker.runtime.chunk import DONE, ENDLESS, MARK, ORDINAL, Chunk, JoinedTrail, State, Trail, new_tags
 from stoker.runtime.cursor import Cursor, Wanted
 from stoker.runtime.frozen import frozen
+from stoker.runtime.memory import Sweeper
 from stoker.runtime.ragged import Array
 
 
@@ -109,7 +110,7 @@ class _Shuffling(Cursor):
         self._node, self._scope, self._state = node, scope.child(), state
         self._key = _native.mix(node.key, scope.lap) if node.reshuffle else node.key
         self._account = scope.resources.ledger.account(self._scope.lifetime)
-        self._shelf = Shelf(node.size)
+        self._shelf, self._sweeper = Shelf(node.size), Sweeper()
         self._history = _History(self._key, 0, np.empty(0, np.int64), JoinedTrail([], []))
         self._source: Cursor | None = None
         self._emitted = self._draws = 0
@@ -140,10 +141,12 @@ class _Shuffling(Cursor):
         row_bytes = self._shelf.row_bytes
         return max(int(self._scope.resources.ledger.chunk_bytes / row_bytes), 1) if row_bytes else 1
 
-    def _charge(self) -> None:
+    def _charge(self, arrived: int) -> None:
         needed = int(self._shelf.filled * self._shelf.row_bytes)
         what = f"{self._node.label()}, with {self._shelf.filled:,} elements in its buffer,"
         self._account.require(needed, what, "use a smaller buffer, or shuffle() on a source with random access")
+        if self._shelf.holds_objects:
+            self._sweeper.passed(arrived * self._shelf.row_bytes, needed)
 
     def _fill(self) -> None:
         self._source = self._scope.open(self._node.parent, self._state and self._state["input"])
@@ -152,7 +155,7 @@ class _Shuffling(Cursor):
             self._history.inputs.add(chunk)
             marks.append(chunk.marks())
             shelf.put(chunk, np.arange(shelf.filled, shelf.filled + len(chunk)))
-            self._charge()
+            self._charge(len(chunk))
         if marks:
             self._history.marks = np.concatenate(marks)
 
@@ -171,7 +174,7 @@ class _Shuffling(Cursor):
         gaps = np.flatnonzero(history.marks < 0)
         self._has_gaps = len(gaps) > self._emitted - self._draws
         self._shelf.leave_empty(gaps)
-        self._charge()
+        self._charge(len(held))
         if self._emitted > self._draws:
             self._source = None
 
@@ -182,7 +185,7 @@ class _Shuffling(Cursor):
         self._history.arrivals.append(chunk.marks())
         out = self._shelf.exchange(chunk, self._key, self._draws)
         self._draws += len(out)
-        self._charge()
+        self._charge(len(out))
         return out
 
     def _drain(self, most: int) -> Chunk | None:

@@ -24,6 +24,10 @@ class Shelf:
         self._arrays: list[Array] = []  # the tags, then the values
         self._failures: dict[int, Failure] = {}  # by mark
 
+    @property
+    def holds_objects(self) -> bool:
+        return any(array.dtype.hasobject for array in self._arrays)
+
     def put(self, chunk: Chunk, slots: Array) -> None:
         arrays = self._admit(chunk)
         self._arrays = self._arrays or [array[:0] for array in arrays]

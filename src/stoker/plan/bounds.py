@@ -21,7 +21,9 @@ def bounds_for(work: Work, movable: bool, given: Overrides, resources: Resources
     executor, python = given.executor or resources.settings.executor, work is Work.PYTHON
     calls = given.parallel_calls and min(given.parallel_calls, workers or given.parallel_calls)
     count = calls or workers
-    most = count or max(min(_MOST_THREADS if python else 4 * cores, resources.ledger.budget // _THREAD_BYTES), cores)
+    # A user's function may wait for anything, and a reader for the disk. Stacking only computes.
+    useful = _MOST_THREADS if movable else cores if python else 4 * cores
+    most = count or max(min(useful, resources.ledger.budget // _THREAD_BYTES), cores)
     if work is Work.TRIVIAL:
         return Bounds(cores, Choice(1), 1, 1, 0, python=False), "it has next to nothing to do"
     if movable and (given.isolated or executor == "processes"):

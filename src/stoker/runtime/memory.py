@@ -6,6 +6,7 @@ import math
 import re
 import threading
 import weakref
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ _CHUNK_BYTES = 4 << 20
 _LARGEST_CHUNK_BYTES = 32 << 20
 _POOL_BYTES = 256 << 20
 _POOLED_FROM = 64 << 10
+_SWEPT_FROM = 8 << 20
 # Of what the fixed charges leave, queues may have this share, and with the pool's idle buffers that. The rest is for
 # what no account sees: a task's input beside its output, the chunk being handed out, and the allocator's slack.
 _GRANTED_SHARE, _POOLED_SHARE = 0.6, 0.75
@@ -124,6 +126,21 @@ class Account:
             ledger.peak = max(ledger.peak, charged)
             if charged + ledger.pool.idle_bytes() > ledger._level(_POOLED_SHARE):
                 ledger.pool.trim()
+
+
+class Sweeper:
+    """For a buffer of objects. glibc keeps what they free in the arena of the thread that made each, where other
+    threads cannot use it, so the process would grow to a buffer's worth for each. This hands that back."""
+
+    def __init__(self) -> None:
+        self._passed = math.inf  # bytes, since the last sweep
+        self._due = 0.0
+
+    def passed(self, size: float, held: int) -> None:
+        self._passed += size
+        if held >= _SWEPT_FROM and self._passed >= max(held / 4, _SWEPT_FROM) and (start := perf_counter()) > self._due:
+            _native.trim_heap()
+            self._passed, self._due = 0, start + 20 * (perf_counter() - start)
 
 
 def empty(pool: _native.Pool, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

@@ -51,7 +51,8 @@ class Pace:
         return rows if self._fixed or rows < self.batch_size else rows - (fed + rows) % self.batch_size
 
     def most_bytes(self) -> int:
-        return min(self._ledger.chunk_bytes * self.stretch, self._ledger.largest_chunk_bytes)
+        """Python rows cross to a worker by copying, which looks like a stall but grows with the chunk."""
+        return min(self._ledger.chunk_bytes * (1 if self._python else self.stretch), self._ledger.largest_chunk_bytes)
 
     def check_fits(self, cost: Cost, stage: str) -> None:
         """Raises `BudgetError` if even the smallest chunk is too large."""

@@ -26,6 +26,7 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 120.0
 _CHEAP_ROW_SECONDS = 5e-6
 _SENDING_SECONDS_PER_BYTE = 1e-9
 _LEAST_DEPTH, _MOST_DEEPENING = 3, 8
+_DEEPENED_BYTES = 32 << 20  # A queue is not made deeper than its threads need if it would hold more.
 # Workers take about this long to start, so they are started once as much time has been lost for want of them.
 _HIRING_SECONDS = 0.2
 _lost_seconds = 0.0
@@ -78,6 +79,7 @@ class _Review(NamedTuple):
     row_cpu: float
     row_seconds: float
     row_bytes: float
+    chunk_bytes: float
 
 
 @dataclasses.dataclass
@@ -162,7 +164,8 @@ class Tuner:
             self.awaited_seconds,
         )
         each = (spell.cpu_seconds, spell.seconds, spell.size)
-        return _Review(elapsed, *(total / elapsed for total in totals), *(total / spell.rows for total in each))
+        rates, by_row = (total / elapsed for total in totals), (total / spell.rows for total in each)
+        return _Review._make((elapsed, *rates, *by_row, spell.size / spell.chunks))
 
     def decide(self, review: _Review) -> None:
         bounds, choice = self.bounds, self.choice
@@ -185,7 +188,7 @@ class Tuner:
         if review.working >= _SATURATED * choice.width:
             self._widen(review)
         elif min(review.blocked, review.awaited) > 0.1 and self.deepening < _MOST_DEEPENING:
-            self.deepening *= 2
+            self.deepening *= 2 if 2 * self.depth * review.chunk_bytes <= _DEEPENED_BYTES else 1
 
     def _judge(self, trial: _Trial, review: _Review) -> bool:
         """Returns whether the trial is over and has been kept."""

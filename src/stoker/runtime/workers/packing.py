@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import importlib
 import io
+import marshal
 import mmap
 import os
 import pickle
 import sys
 from collections.abc import Sequence
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -24,6 +25,7 @@ from stoker.runtime.chunk import Chunk, Failure
 from stoker.runtime.workers import generators
 
 _APART_FROM = 32 << 10  # Smaller buffers are cheaper to copy into the pickle.
+_STEADY_MARSHAL = 2  # Later versions depend on reference counts, so that one job would get several names.
 
 
 class Table:
@@ -109,6 +111,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _from_table, (place,)
         if kind is Chunk:
             return Chunk, (value.block, value.tags, value.failures)
+        if kind is CodeType:  # cloudpickle would drop its file name, which tracebacks need.
+            return marshal.loads, (marshal.dumps(value, _STEADY_MARSHAL),)
         if nests.is_tensor(value):
             return _reduce_tensor(value)
         return super().reducer_override(value)

@@ -30,6 +30,7 @@ class Job:
             digest.update(part)
         self.name = digest.digest()
         self.width = 1  # the workers that may hold it
+        self.most_bytes: int | None = None  # A worker that other jobs have made larger is replaced.
         self.exclusive = exclusive  # the user asked for that many calls at once, whatever else runs
 
 
@@ -60,9 +61,9 @@ class Pool:
                 self._changed.wait(0.05)
             if worker:
                 self._holders[worker] = job
-                ended = worker.jobs - {live.name for live in self._jobs}
-                worker.jobs -= ended
-                worker.forget += ended
+                for ended in worker.jobs.keys() - {live.name for live in self._jobs}:
+                    del worker.jobs[ended]
+                    worker.forget.append(ended)
         try:
             yield worker
         finally:
@@ -86,13 +87,15 @@ class Pool:
                 if worker not in self._holders:
                     return worker if self._is_fit(worker) else self._pick(job, fresh)
             if len(staff) < job.width:
-                return self._recruit(staff)
+                return self._recruit(job, staff)
         return None
 
-    def _recruit(self, staff: list[Worker]) -> Worker | None:
+    def _recruit(self, job: Job, staff: list[Worker]) -> Worker | None:
         for worker in list(self._workers):
             if worker not in self._holders and worker not in staff and self._is_fit(worker):
-                return worker
+                if job.most_bytes is None or worker.resident_bytes() <= job.most_bytes:
+                    return worker
+                self._drop(worker)
         jobs = list(self._jobs)
         shared = max((job.width for job in jobs if not job.exclusive), default=0)
         if len(self._workers) >= shared + sum(job.width for job in jobs if job.exclusive):

@@ -57,7 +57,7 @@ class Died(Exception):
 class Worker:
     def __init__(self, generation: int) -> None:
         self.generation = generation
-        self.jobs: set[bytes] = set()
+        self.jobs: dict[bytes, int] = {}  # with the memory that it took once each was loaded
         self.loading: bytes | None = None  # a job whose answer is still to be collected
         self.forget: list[bytes] = []
         self.idle = False

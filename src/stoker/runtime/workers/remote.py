@@ -49,6 +49,7 @@ class Remote:
             raise
         if width < wanted:
             POOL.dismiss(self.job, width)
+        self.job.most_bytes = self._crew.baseline if self._crew.strict else None
         # Under a budget of the user's, one worker shows what each will take before the others start.
         self.job.width = width if self._measured or not self._crew.strict else 1
         return width
@@ -130,7 +131,7 @@ class Remote:
             raise Unfit(declined.reason)
         if not self._measured:
             self._measured = True
-            self._crew.measured(worker.resident_bytes())
+            self._crew.measured(worker.jobs[self.job.name])
 
     def _collect(self, worker: Worker, context: Context) -> Declined | None:
         """A worker that is still loading when the pass ends is left to finish, since the next pass will want it."""
@@ -150,7 +151,7 @@ class Remote:
         parts = worker.receive(bytearray, context.lifetime.check)
         declined: Declined | None = packing.unpack_reply(parts, packing.Table())
         if worker.loading and not declined:
-            worker.jobs.add(worker.loading)
+            worker.jobs[worker.loading] = worker.resident_bytes()
         worker.loading = None
         worker.trim()
         return declined
