@@ -415,7 +415,10 @@ def _uneven(node: Node) -> Node:
 
 def _scope_of_its_own(inline: bool) -> Scope:
     """For a cache that must be filled outside a pass."""
-    return new_scope(new_resources(_LOOKING if inline else Settings()), 0)
+    scope = new_scope(new_resources(_LOOKING if inline else Settings()), 0)
+    scope.lifetime.on_stop(scope.resources.close)
+    scope.resources.consumer.begin_wait()  # The caller waits throughout, which is what makes the tuner widen.
+    return scope
 
 
 def _node_of(value: Any) -> Node | None:

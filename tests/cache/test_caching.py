@@ -3,6 +3,7 @@
 import itertools
 import os
 import pickle
+import re
 import threading
 from random import Random
 
@@ -248,6 +249,32 @@ def test_a_cache_on_disk_pickles_by_path(tmp_path):
     script = "import pickle, sys; print([int(r[0]) for r in pickle.load(open(sys.argv[1], 'rb')).loader()])"
     assert run_script(script, tmp_path / "dataset").stdout.strip() == str(expected)
     assert files(tmp_path / "cache", "rows") == written
+
+
+def test_workers_read_a_cache_on_disk_and_fill_either(path):
+    filled = stoker.range(60).map(lambda n: (n, os.getpid()), executor="processes").cache(path)
+    dataset = filled.map(lambda n, filler: (n, filler, os.getpid())).batch(6).shuffle()
+    with dataset.loader(executor="processes") as loader:
+        rows, fillers, readers = np.concatenate([np.array(batch) for batch in loader], axis=1).tolist()
+    assert sorted(rows) == list(range(60))
+    assert os.getpid() not in fillers
+    assert (os.getpid() in readers) == (path is None)
+
+
+def test_an_element_that_kills_workers_is_not_tried_again_in_this_process(path):
+    parent = os.getpid()
+
+    def deadly(n):
+        return os._exit(1) if n == 3 and os.getpid() != parent else n
+
+    cached = stoker.range(12).map(deadly, executor="processes").cache(path)
+    assert sorted(cached.shuffle().ignore_errors()) == [n for n in range(12) if n != 3]
+
+
+def test_explain_shows_the_stages_that_fill_it():
+    with numbers("stream", 50).map(Calls()).cache().shuffle().loader() as loader:
+        list(loader)
+        assert re.search(r"map\(Calls\).*50 rows.*cache\(\)\.shuffle", loader.explain().split("runs as")[1], re.DOTALL)
 
 
 def test_a_cache_in_memory_refuses_to_be_pickled():

@@ -21,7 +21,7 @@ class Text(str):
 
 def explain(written: Node, planned: Node, resources: Resources) -> Text:
     lines = [chain_label(written), "", "runs as"]
-    nodes = [node for node in planned.walk() if node.shown]
+    nodes = [node for node in _running(planned) if node.shown]
     for number, node in enumerate(reversed(nodes), 1):
         lines.append(f"  {number}. {node.label()}")
         lines += [f"       {detail}" for detail in _details(node, resources)]
@@ -33,6 +33,15 @@ def explain(written: Node, planned: Node, resources: Resources) -> Text:
             lines[-1] += f", with {format_size(crew.baseline)} for each worker"
         lines.append(f"the consumer waited {consumer.waited_seconds():.3f} s")
     return Text("\n".join(lines))
+
+
+def _running(root: Node) -> Iterator[Node]:
+    """`walk`, and on into the stages that fill each cache."""
+    for node in root.walk():
+        yield node
+        for source in node.subject.walk() if isinstance(node, Positions) else [node]:
+            if inner := source.filled_by():
+                yield from _running(inner)
 
 
 def _details(node: Node, resources: Resources) -> Iterator[str]:

@@ -274,6 +274,10 @@ class Node:
 
     # How it runs.
 
+    def filled_by(self) -> Node | None:
+        """The plan that a cache runs for the rows that it lacks."""
+        return None
+
     def prepare(self, scope: Scope) -> None:
         """Does any slow work that `length` and `gather` need, in a way that closing the pass can interrupt."""
 

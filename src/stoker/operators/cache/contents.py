@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import threading
@@ -16,7 +17,7 @@ from stoker.operators.cache.store import Store
 from stoker.operators.cache.upstream import Upstream
 from stoker.operators.distribute import Distribute
 from stoker.plan.fingerprint import fingerprint
-from stoker.plan.node import Node
+from stoker.plan.node import Node, Scope
 from stoker.plan.positions import chain_label
 from stoker.runtime.shares import Share
 
@@ -31,6 +32,7 @@ class Contents:
         self.in_order = Upstream(source)
         self.filled_before = False
         self.spoiled: tuple[int, bool] | None = None  # where the stream failed and went on, and whether that was told
+        self.scopes: list[Scope] = []  # of the passes that are reading it by position
         self._store: Store | None = None
         self._inputs_changed: Callable[[], bool] = lambda: False
         self._look_at = 0.0
@@ -83,6 +85,16 @@ class Contents:
         if (seconds := monotonic() - start) > _SLOW_LOOK_SECONDS:
             self._look_at = start + _LOOK_SPACING * seconds
         return changed
+
+    def enter(self, scope: Scope) -> None:
+        """So that a task which finds rows missing can have them made with its own loader's settings."""
+
+        def leave() -> None:
+            with contextlib.suppress(ValueError):
+                self.scopes.remove(scope)
+
+        self.scopes.append(scope)
+        scope.lifetime.on_stop(leave)
 
     def for_rank(self, share: Share) -> Contents:
         if self.source.share in (None, share):

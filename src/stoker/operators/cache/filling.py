@@ -18,7 +18,7 @@ from stoker.runtime.chunk import ENDLESS, Chunk
 _MOST_PARTS = 256
 _LEAST_PART_ROWS = 8
 # Threads drain at the end of each claim, so quick parts are claimed several at a time.
-_CLAIM_SECONDS = 1.0
+_CLAIM_SECONDS = 2.0
 _MOST_CLAIMED = 32
 _POLL_SECONDS = 0.02
 _HOPELESS_ROWS = 8
@@ -87,14 +87,16 @@ def _fill_parts(contents: Contents, scope: Scope) -> None:
     waiting = sorted({part for low, high in store.gaps(0, length) for part in range(low // size, -(-high // size))})
     # A function that fails for everything should be heard of now, and not after the whole fill.
     failed = None if contents.filled_before or store.first_gap(0, length) != (0, length) else 0
-    contents.filled_before, most = True, 1
+    contents.filled_before, most, alone = True, 1, True
     while waiting and not store.trouble:
         with contextlib.ExitStack() as claims:
             if not (parts := _claim(contents, waiting, most, claims)):
                 _wait(scope)
                 continue
             start = time.monotonic()
+            missing = store.gaps(0, length)
             store.refresh()
+            alone = alone and parts[0] == waiting[0] and store.gaps(0, length) == missing
             for chunk in _made(contents, scope, parts[0] * size, min((parts[-1] + 1) * size, length)):
                 if fatal := [failure for _, failure in sorted(chunk.failures.items()) if failure.fatal]:
                     raise fatal[0].noted()
@@ -103,7 +105,8 @@ def _fill_parts(contents: Contents, scope: Scope) -> None:
                     return
         waiting = [part for part in waiting if part not in parts]
         quick = time.monotonic() - start < _CLAIM_SECONDS
-        most = max(min(2 * most if quick else most, _MOST_CLAIMED, len(waiting) // 4), 1)
+        # With others at work, claims shrink towards the end, so that all finish together.
+        most = max(min(4 * most if quick else most, _MOST_CLAIMED, len(waiting) // (1 if alone else 8)), 1)
     if store.trouble and store.first_gap(0, length):
         warn_unwritable(store)
 

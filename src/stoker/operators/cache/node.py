@@ -154,7 +154,11 @@ class Cache(Node):
 
     # How it runs.
 
+    def filled_by(self) -> Node | None:
+        return self._upstream.planned
+
     def prepare(self, scope: Scope) -> None:
+        self.contents.enter(scope)
         if self.fills or not self._upstream.positional:
             fill(self.contents, scope)
             list_skips(self.contents.store, scope.resources)

@@ -13,6 +13,7 @@ from stoker.operators.cache.contents import Contents
 from stoker.operators.cache.filling import fill
 from stoker.operators.cache.making import MOST_ROWS, Making, list_skips, warn_unwritable
 from stoker.operators.cache.store import Absent
+from stoker.operators.cache.upstream import Upstream
 from stoker.plan.node import Scope
 from stoker.runtime.chunk import ENDLESS, ORDINAL, TAG_FIELDS, Chunk, Rows, gather_by, new_tags, position_trail
 from stoker.runtime.cursor import Cursor
@@ -21,6 +22,7 @@ from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context
 
 NewScope = Callable[[bool], Scope]  # for work outside any pass. It is told whether to start no threads.
+_Scoped = Callable[[], contextlib.AbstractContextManager[Scope]]
 
 _MOST_REPAIRS = 3
 
@@ -75,7 +77,9 @@ class InOrder(Cursor):
         if gap is None or gap[0] > first:
             tags = new_tags((gap[0] if gap else stop) - first, 0, first, self._scope.lap)
             with contextlib.suppress(Absent):
-                chunk = _read(self._contents, tags, self._scope.context(), self._child_scope, consecutive=True)
+                chunk = _read(
+                    self._contents, tags, self._scope.context(), lambda: _within(self._scope), consecutive=True
+                )
                 chunk.trail, self._position = position_trail, first + len(chunk)
                 return chunk
         elif (gap := store.first_gap(first, end)) and gap[0] == first:
@@ -104,14 +108,6 @@ class InOrder(Cursor):
     def _writes(self) -> bool:
         return self._fills and self._store.takes_turn()
 
-    @contextlib.contextmanager
-    def _child_scope(self) -> Iterator[Scope]:
-        scope = self._scope.child()
-        try:
-            yield scope
-        finally:
-            scope.lifetime.stop()
-
 
 def _no_rows() -> Chunk:
     return Chunk(Rows([]), np.empty((0, TAG_FIELDS), np.int64))
@@ -120,19 +116,18 @@ def _no_rows() -> Chunk:
 def by_position(contents: Contents, tags: Array, context: Context, new_scope: NewScope) -> Chunk:
     store, upstream = contents.store, contents.by_position
 
-    @contextlib.contextmanager
-    def scope_of_task() -> Iterator[Scope]:
-        scope = new_scope(context.inline or any(node.inline for node in upstream.node.walk()))
-        link = Lifetime(context.lifetime)
-        link.on_stop(scope.lifetime.stop)
-        try:
-            yield scope
-        finally:
-            link.stop()
-            scope.lifetime.close()
+    passing = next((scope for scope in list(contents.scopes) if scope.lifetime.root is context.lifetime.root), None)
+
+    def scope_of_task() -> contextlib.AbstractContextManager[Scope]:
+        return _within(passing) if passing else _apart(new_scope(True), context)
 
     def fetch(is_stored: int, own: Array) -> Chunk:
-        return _read(contents, own, context, scope_of_task) if is_stored else upstream.gather(own, context)
+        if is_stored:
+            return _read(contents, own, context, scope_of_task)
+        if not passing or not upstream.needs_workers(passing.resources.settings.executor):
+            return upstream.gather(own, context)
+        made = Chunk.join([_computed(contents, upstream, row, scope_of_task) for row in own[:, ORDINAL].tolist()])
+        return Chunk(made.block, own, made.failures)
 
     for _ in range(_MOST_REPAIRS):
         try:
@@ -155,15 +150,9 @@ def by_position(contents: Contents, tags: Array, context: Context, new_scope: Ne
     )
 
 
-def _read(
-    contents: Contents,
-    tags: Array,
-    context: Context,
-    scope: Callable[[], contextlib.AbstractContextManager[Scope]],
-    consecutive: bool = False,
-) -> Chunk:
+def _read(contents: Contents, tags: Array, context: Context, scope: _Scoped, consecutive: bool = False) -> Chunk:
     """A class that is defined inside a function exists only once that has run. So a row that names one is computed."""
-    computed: dict[int, Chunk | None] = {}
+    computed: dict[int, Chunk] = {}  # Held, or their classes might be collected.
     while True:
         try:
             return contents.store.read(tags, context.pool, consecutive=consecutive)
@@ -173,6 +162,30 @@ def _read(
             if position in computed:
                 contents.store.discard_at(position)
                 raise Absent(lost=True) from None
-            with scope() as own:
-                making = Making(contents, contents.in_order, own, position, position + 1, writes=lambda: False)
-                computed[position] = making.read(1)
+            computed[position] = _computed(contents, contents.in_order, position, scope)
+
+
+def _computed(contents: Contents, upstream: Upstream, position: int, scope: _Scoped) -> Chunk:
+    with scope() as own:
+        return Making(contents, upstream, own, position, position + 1, writes=lambda: False).read(1) or _no_rows()
+
+
+@contextlib.contextmanager
+def _within(parent: Scope) -> Iterator[Scope]:
+    scope = parent.child()
+    try:
+        yield scope
+    finally:
+        scope.lifetime.stop()
+
+
+@contextlib.contextmanager
+def _apart(scope: Scope, context: Context) -> Iterator[Scope]:
+    """For a task with no pass in this process. The scope ends with the task, or sooner if that is stopped."""
+    link = Lifetime(context.lifetime)
+    link.on_stop(scope.lifetime.stop)
+    try:
+        yield scope
+    finally:
+        link.stop()
+        scope.lifetime.close()

@@ -10,6 +10,7 @@ from stoker import _native
 from stoker.plan.node import Node, rewritten
 from stoker.plan.passes import pick_rows_first, plan
 from stoker.plan.signature import signature_of
+from stoker.plan.stage import Apply
 from stoker.runtime.chunk import LAP, Chunk
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context
@@ -51,6 +52,11 @@ class Upstream:
     def checksum(self) -> int:
         """Plans with one key can differ in their states, as a reader does with and without an index."""
         return zlib.crc32(self.signature.encode(errors="surrogatepass"))
+
+    def needs_workers(self, executor: str | None) -> bool:
+        """Whether, with this setting of the loader, some function must not run on a thread of this process."""
+        given = [node.step.overrides for node in self.node.walk() if isinstance(node, Apply)]
+        return executor == "processes" or any(own.isolated or own.executor == "processes" for own in given)
 
     def gather(self, tags: Array, context: Context) -> Chunk:
         """Computes rows of a positional pipeline. They keep these tags."""
