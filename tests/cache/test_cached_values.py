@@ -2,7 +2,11 @@
 
 import collections
 import dataclasses
+import datetime
+import decimal
 import threading
+import uuid
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -52,6 +56,12 @@ MAKERS = {
     "odd arrays": lambda n: [np.arange(n, dtype=">i4"), np.array(["a" * n, "b"]), np.array([None, "x", n], object)],
     "structs": lambda n: np.array([(n, [1.5, 2])], [("a", "i1"), ("b", "f8", 2)]),
     "classes": lambda n: Pair(Mesh(np.ones((n, 3)), str(n)), collections.OrderedDict(b=1, a=[Pair(n, 2)])),
+    "standard types": lambda n: [{n}, frozenset([n]), Path(f"a/{n}"), decimal.Decimal(f"{n}.10"), uuid.UUID(int=n)],
+    "times": lambda n: [
+        datetime.datetime(2020, 1, n + 1, 2, 3, 4, 5, datetime.timezone(datetime.timedelta(hours=-2), "X"), fold=1),
+        datetime.datetime(2020, 1, 1, tzinfo=datetime.UTC),
+        datetime.time(1, n),
+    ],
     "keys": lambda n: {n: 1, (1, "a"): 2, b"k": 3},
     "ragged": lambda n: stoker.RaggedArray(np.arange(n + 2), np.array([0, 2, n + 2])),
     "changing": lambda n: [1, 1.0, True, {"a": n}, {"b": n, "a": 1}, np.arange(n), np.ones(n), "x"][n // 3 % 8],
@@ -77,6 +87,20 @@ def test_batches_are_those_of_the_uncached_pipeline(features, batched_first, tmp
     cached = source.batch(8).cache(path) if batched_first else source.cache(path).batch(8)
     for _ in range(2):
         assert shown(list(cached)) == shown(list(source.batch(8)))
+
+
+def test_what_loadmat_gives_is_kept(tmp_path):
+    from scipy import io, sparse
+
+    variables = {"cells": np.array([[1], "two"], object), "struct": {"a": 1.5, "b": "text"}, "sparse": sparse.eye(3)}
+    io.savemat(tmp_path / "a.mat", variables)
+    expected = io.loadmat(tmp_path / "a.mat")
+    for layout in ("csc", "csr", "coo"):
+        loaded = stoker.list_files(tmp_path / "a.mat").map(io.loadmat)
+        [kept] = loaded.map(lambda mat, to=layout: mat | {"sparse": mat["sparse"].asformat(to)}).cache(tmp_path / "c")
+        matrix = kept.pop("sparse")
+        assert (matrix.format, matrix.toarray().tolist()) == (layout, np.eye(3).tolist())
+        assert shown(kept) == shown({name: expected[name] for name in kept})
 
 
 def test_tensors_and_images_are_kept(path):
@@ -108,7 +132,7 @@ def test_writing_to_an_element_does_not_reach_the_cache(wrap, path):
 
 
 def test_memory_keeps_any_object_and_disk_says_which_it_cannot(tmp_path):
-    locks = stoker.range(9).map(lambda n: {"n": n, "held": [threading.Lock() if n == 4 else {n}.pop()]})
+    locks = stoker.range(9).map(lambda n: {"n": n, "held": [threading.Lock() if n == 4 else n]})
     cached = locks.cache()
     assert list(cached) == list(cached)
     message = r"cannot store element 4: element\['held'\]\[0\] is a _thread.lock\. .* cache\(\) with no path"

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from stoker import _native
-from stoker.operators.cache.folder import END, MANIFEST, SKIPPED, Damaged, Folder
+from stoker.operators.cache.folder import END, MANIFEST, PART_LOCK, SKIPPED, Damaged, Folder
 from stoker.operators.cache.forms import Form, Parted
 from stoker.operators.cache.segments import Kind, Records, Segment
 from stoker.operators.cache.store import Store
@@ -242,6 +242,10 @@ class DiskStore(Store):
 
     def claim(self, part: int) -> Callable[[], None] | None:
         return self._folder.lock(f"part-{part}")
+
+    def end_claims(self) -> None:
+        with contextlib.suppress(OSError):
+            self._folder.remove(*(name for name in os.listdir(self.name) if PART_LOCK.fullmatch(name)))
 
     def _forked(self) -> None:
         super()._forked()

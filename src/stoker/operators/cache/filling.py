@@ -38,6 +38,8 @@ def fill(contents: Contents, scope: Scope) -> None:
         own.lifetime.stop()
         store.settle()
     store.charge(scope)
+    if store.is_whole():
+        store.end_claims()
 
 
 def _made(contents: Contents, scope: Scope, start: int, stop: int) -> Iterator[Chunk]:

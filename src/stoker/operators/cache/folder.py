@@ -22,6 +22,7 @@ _HEADER = struct.Struct("<8sII")  # magic, version, CRC32C of the JSON after it
 ABOUT, END, SKIPPED = "about.meta", "end.meta", "skipped.meta"
 FOLDER = re.compile(r"stoker-[0-9a-f]{32}")
 MANIFEST = re.compile(r"([0-9a-f]{16})\.meta")
+PART_LOCK = re.compile(r"part-\d+\.lock")
 _TAG = "CACHEDIR.TAG"
 _TAG_TEXT = b"Signature: 8a477f597d28d172789f06886806bc55\n# A cache of Stoker's. It is rebuilt if it is removed.\n"
 _NAME = rf"([0-9a-f]{{16}}\.(meta|rows|ends)|(about|end|skipped)\.meta|(turn|part-\d+)\.lock|{re.escape(_TAG)})"

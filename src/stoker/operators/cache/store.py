@@ -206,6 +206,9 @@ class Store(ABC):
     def claim(self, part: int) -> Callable[[], None] | None:
         """Reserves a part of a fill, and returns what releases it. None if another filler has it."""
 
+    def end_claims(self) -> None:  # noqa: B027
+        """Removes what claims leave behind, once there is nothing left to claim."""
+
     def charge(self, scope: Scope) -> None:  # noqa: B027
         """Tells a loader's ledger what the rows take by now."""
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from stoker.errors import PipelineError
+from stoker.operators.cache import standard
 from stoker.operators.cache.classes import Classes, fields_of
 from stoker.runtime import ragged
 from stoker.runtime.ragged import Array, RaggedArray
@@ -136,6 +137,8 @@ class _Encoder:
             return self._tensor(value)
         if isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):
             return self._image(value)
+        if apart := standard.taken_apart(value):
+            return ["standard", apart[0], self._items(apart[1])]
         raise Unstorable(f"a {kind.__module__}.{kind.__qualname__}".replace(" builtins.", " "))
 
     def _array(self, array: Array) -> Any:
@@ -216,6 +219,8 @@ class _Decoder:
                 return structs
             case ["instance", name, items, attributes]:
                 return self._instance(self.classes.find(name), items, attributes)
+            case ["standard", tag, parts]:
+                return standard.built(tag, self._items(parts))
             case ["tensor", name, shape, requires_grad, start, stop]:
                 return _tensor(name, shape, self.data[start:stop]).requires_grad_(requires_grad)
             case ["image", mode, size, palette, info, start, stop]:
