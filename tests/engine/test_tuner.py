@@ -1,0 +1,192 @@
+"""What the tuner chooses: on a simulated machine, where rates are exact, and then in real pipelines."""
+
+import itertools
+import logging
+import time
+
+import pytest
+from processes import run_script
+
+import stoker
+from stoker.operators import generator
+from stoker.runtime import tuner as tuning
+from stoker.runtime.crew import Crew
+from stoker.runtime.memory import Ledger
+from stoker.runtime.pace import Cost
+from stoker.runtime.tuner import Bounds, Choice, Tuner
+
+
+class Machine:
+    """One Python stage and its consumer, on a clock of their own."""
+
+    def __init__(self, monkeypatch, cores=8, budget=10**10):
+        self.now = self.cpu = self.waited = 0.0
+        monkeypatch.setattr(tuning, "perf_counter", lambda: self.now)
+        monkeypatch.setattr(tuning, "process_time", lambda: self.cpu)
+        self.cores = cores
+        self.tuner = Tuner(Bounds(cores, Choice(1), 0, 256, cores, True), "", self, Crew(Ledger(budget, strict=True)))
+
+    def waited_seconds(self):
+        return self.waited
+
+    def run(self, seconds, *, gil=0.0, free=0.0, sleep=0.0, wanted=float("inf")):
+        """A row takes `gil` seconds with the GIL, `free` without it, and `sleep` waiting. Returns the usual choice."""
+        tuner, end, spent = self.tuner, self.now + seconds, {}
+        while self.now < end:
+            if tuner.hiring:
+                tuner.hired(tuner.hiring)
+            choice, cpu = tuner.choice, gil + free
+            width = max(choice.width, 1)
+            most = min(width / (cpu + sleep), self.cores / cpu, 1 / gil if gil and not choice.processes else 1e9)
+            rate, rows = min(most, wanted), max(int(0.003 / (cpu + sleep)), 1)
+            elapsed = rows / rate
+            self.now += elapsed
+            self.cpu += 0 if choice.processes else rows * cpu
+            self.waited += elapsed * (1 - rate / wanted)
+            tuner.blocked_seconds += elapsed * (1 - rate / most)
+            taken = rows * (width / most if rate == most else cpu + sleep)
+            tuner.observe(Cost(rows, 100 * rows, taken, rows * cpu, 0, choice.processes))
+            spent[choice] = spent.get(choice, 0) + elapsed
+        return max(spent, key=spent.get)
+
+
+@pytest.mark.parametrize(
+    ("row", "choice"),
+    [
+        ({"gil": 1e-7}, Choice(0)),
+        ({"gil": 0.005}, Choice(8, processes=True)),
+        ({"free": 0.005}, Choice(8)),
+        ({"gil": 1e-5, "sleep": 0.01}, Choice(256)),
+    ],
+    ids=["cheap", "holds the GIL", "frees the GIL", "waits"],
+)
+def test_a_function_runs_where_it_is_fastest(monkeypatch, row, choice):
+    assert Machine(monkeypatch).run(10, **row) == choice
+
+
+def test_it_uses_no_more_cores_than_keep_the_consumer_fed(monkeypatch):
+    assert Machine(monkeypatch).run(20, gil=0.005, wanted=150) == Choice(1)
+    choice = Machine(monkeypatch, cores=64).run(20, gil=0.005, wanted=500)
+    assert choice.processes
+    assert 3 <= choice.width <= 4
+
+
+def test_it_gives_cores_back_when_the_trainer_slows_and_takes_them_again(monkeypatch):
+    machine = Machine(monkeypatch)
+    assert machine.run(5, gil=0.005).width == 8
+    assert machine.run(20, gil=0.005, wanted=100).width == 1
+    assert "the consumer is the slow side" in machine.tuner.why
+    assert machine.run(10, gil=0.005).width == 8
+
+
+def test_a_step_that_gains_nothing_is_undone(monkeypatch):
+    machine = Machine(monkeypatch)
+    machine.tuner.refuse("it holds a file", one_thread=False)
+    assert machine.run(20, gil=0.005) == Choice(1)
+    assert machine.tuner.why == "2 threads gained nothing"
+
+
+def test_it_starts_only_as_many_workers_as_the_budget_holds(monkeypatch):
+    assert Machine(monkeypatch, budget=150_000_000).run(10, gil=0.005) == Choice(3, processes=True)
+    machine = Machine(monkeypatch, budget=64_000_000)
+    assert machine.run(10, gil=0.005) == Choice(1)
+
+
+# It waits in a way that no second thread can share, so two workers double its rate however busy the machine is.
+HELPER = """
+import ctypes, random
+SCALE = 1
+def hold_the_gil():
+    ctypes.PyDLL(None).usleep(5000)
+def scaled(n):
+    hold_the_gil()
+    return n * SCALE
+def noisy(n):
+    hold_the_gil()
+    return (n + random.random()) * SCALE
+"""
+UNTIL = """
+    import helper, stoker
+    from stoker.machine import limits
+    limits.cores = lambda: 2
+    def until(dataset, words):
+        seen = []
+        with dataset.loader() as loader:
+            for element in loader:
+                seen.append(element)
+                if words in loader.explain():
+                    return seen, loader.explain()
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    (tmp_path / "helper.py").write_text(HELPER)
+    return lambda script: run_script(UNTIL + script, cwd=tmp_path)
+
+
+def test_a_function_that_holds_the_gil_moves_to_processes_unasked(run):
+    result = run("""
+    seen, text = until(stoker.range(10**6).map(helper.scaled), "on 2 processes: that gave")
+    print(seen == list(range(len(seen))), text)
+    """)
+    assert result.stdout.startswith("True"), result.stderr
+    assert "for each worker" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        ("scaled", "it gives other results in a worker"),
+        ("noisy", "may read helper.SCALE, which is 1000 here and 1 there"),
+    ],
+)
+def test_a_function_that_reads_a_setting_made_in_main_stays(run, function, reason):
+    result = run(f"""
+    helper.SCALE = 1000
+    seen, text = until(stoker.range(10**6).map(helper.{function}), "not in processes")
+    print([int(x // 1000) for x in seen] == list(range(len(seen))), text)
+    """)
+    assert result.stdout.startswith("True"), result.stderr
+    assert reason in result.stdout
+
+
+def test_a_function_that_fails_only_in_workers_comes_back(run):
+    result = run("""
+    import os, itertools
+    parent = os.getpid()
+    def load(n):
+        helper.hold_the_gil()
+        if os.path.exists("moved") and os.getpid() != parent:
+            raise KeyError("set up in main")
+        return n
+    with stoker.range(10**6).map(load).loader() as loader:
+        for expected, n in enumerate(loader):
+            assert n == expected
+            if "on 2 processes: that gave" in (text := loader.explain()):
+                open("moved", "w").close()
+            if "not in processes" in text:
+                break
+    print(text)
+    """)
+    assert "it fails only in a worker (KeyError: 'set up in main')" in result.stdout, result.stderr
+
+
+def test_a_slow_generator_gets_advice(caplog, monkeypatch):
+    def slow():
+        for n in itertools.count():
+            time.sleep(0.01)
+            yield n
+
+    monkeypatch.setattr(generator, "_WARNING_SECONDS", 0.2)
+    with caplog.at_level(logging.WARNING, "stoker"), stoker.from_generator(slow).batch(2).loader() as loader:
+        assert any(caplog.records for _ in itertools.islice(loader, 2000))
+        assert "from_generator(slow) is the slow stage" in loader.explain()
+    assert ["stoker.range(n).map(function)" in record.message for record in caplog.records] == [True]
+
+
+def test_a_generator_that_keeps_up_gets_none():
+    with stoker.from_generator(lambda: range(20)).loader() as loader:
+        for _ in loader:
+            time.sleep(0.05)
+        assert "slow stage" not in loader.explain()
