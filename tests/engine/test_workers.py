@@ -75,6 +75,26 @@ def test_a_function_that_is_redefined_or_a_module_that_is_reloaded_takes_effect(
     assert run_script(script, cwd=tmp_path).stdout == "[0, 2]\n[1, 3]\n[0, 30]\n[1, 31]\n"
 
 
+def test_plain_settings_made_in_main_reach_the_workers(tmp_path):
+    (tmp_path / "config.py").write_text(
+        "SCALE = 1\nOPTIONS = {}\ndef scaled(n, o=OPTIONS): return n * SCALE + o['add']"
+    )
+    (tmp_path / "late.py").write_text("SIGN = 1")
+    (tmp_path / "lazy.py").write_text(
+        "ready, table = False, {}\ndef look(n):\n    global ready\n"
+        "    if not ready: table.update(enumerate(range(99))); ready = True\n    return table.get(n, -1)"
+    )
+    script = """
+    import config, late, lazy, stoker
+    late.SIGN = -1
+    lazy.look(0)
+    dataset = stoker.range(3).map(lambda n: config.scaled(lazy.look(n)) * __import__("late").SIGN, executor="processes")
+    for config.SCALE, config.OPTIONS["add"] in [(10, 1), (100, 2)]:
+        print(list(dataset))
+    """
+    assert run_script(script, cwd=tmp_path).stdout == "[-1, -11, -21]\n[-2, -102, -202]\n"
+
+
 def test_what_the_user_changes_between_epochs_reaches_the_workers():
     class Curriculum:
         level = 0

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 import sys
 import sysconfig
 from collections.abc import Iterator
+from pathlib import PosixPath
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-_PLAIN = (bool, int, float, str, type(None))
+_PLAIN = (bool, int, float, str, type(None), PosixPath)
 
 
 def namespaces() -> Iterator[tuple[str, dict[str, Any]]]:
@@ -32,19 +34,61 @@ def _libraries() -> tuple[str, ...]:
     return sysconfig.get_path("stdlib"), os.path.dirname(sys.modules["stoker"].__file__ or "") + os.sep
 
 
-def settings() -> dict[str, str]:
-    """The plain public values in the user's modules, by name."""
-    return {
-        f"{module}.{name}": repr(value)
-        for module, namespace in users_own()
-        for name, value in namespace.copy().items()
-        if not name.startswith("_") and _is_plain(value)
-    }
+class Settings(NamedTuple):
+    """The top level of one of the user's modules."""
+
+    plain: dict[str, Any]
+    others: list[str]
+
+
+def settings() -> dict[str, Settings]:
+    found = {}
+    for module, namespace in users_own():
+        values = {name: value for name, value in namespace.copy().items() if not name.startswith("__")}
+        plain = {name: value for name, value in values.items() if _is_plain(value)}
+        if plain:
+            found[module] = Settings(plain, [name for name in values if name not in plain])
+    return found
+
+
+class Adopter:
+    """Gives a worker's modules the plain values that the parent's have, as a fork would."""
+
+    def __init__(self) -> None:
+        self._adopted: dict[str, str] = {}
+
+    def adopt(self, given: dict[str, Settings]) -> bool:
+        """Returns whether anything has changed."""
+        changed = False
+        for module, (plain, others) in given.items():
+            if module not in sys.modules or self._adopted.get(module) == (text := repr(plain)):
+                continue
+            self._adopted[module], namespace = text, vars(sys.modules[module])
+            # A module that fills in a table or a handle on first use may have a flag for it, which would then lie.
+            if any(_is_plain(namespace[name]) != (name in plain) for name in [*plain, *others] if name in namespace):
+                continue
+            for name, value in plain.items():
+                if name not in namespace or repr(namespace[name]) != repr(value):
+                    _assign(namespace, name, copy.deepcopy(value))
+                    changed = True
+        return changed
+
+
+def _assign(namespace: dict[str, Any], name: str, value: Any) -> None:
+    """In place where it can be, since other objects may refer to the same container."""
+    old = namespace.get(name)
+    if type(old) is type(value) is dict:
+        old.clear()
+        old.update(value)
+    elif type(old) is type(value) is list:
+        old[:] = value
+    else:
+        namespace[name] = value
 
 
 def _is_plain(value: Any, depth: int = 2) -> bool:
     if type(value) in (tuple, list, dict) and depth and len(value) <= 64:
-        return all(_is_plain(item, depth - 1) for item in (value.values() if type(value) is dict else value))
+        return all(_is_plain(item, depth - 1) for item in ([*value, *value.values()] if type(value) is dict else value))
     return type(value) in _PLAIN
 
 

@@ -13,8 +13,7 @@ from collections.abc import Iterator
 
 from stoker.runtime.lifetime import Lifetime, Stopped
 from stoker.runtime.run import Task
-from stoker.runtime.workers import generators, packing
-from stoker.runtime.workers.modules import Imports
+from stoker.runtime.workers import generators, modules, packing
 from stoker.runtime.workers.process import Worker, surroundings
 
 
@@ -23,7 +22,7 @@ class Job:
 
     def __init__(self, task: Task, noted: tuple[type, ...], *, exclusive: bool) -> None:
         parts, self.table = packing.pack(task, packing.Table(), noted + generators.kinds())
-        self.parts = [pickle.dumps(surroundings()), *parts]
+        self.parts = [pickle.dumps((surroundings(), modules.settings())), *parts]
         self.size = sum(map(len, self.parts))
         digest = hashlib.sha256()
         for part in self.parts:
@@ -39,7 +38,7 @@ class Pool:
         self._workers: list[Worker] = []
         self._holders: dict[Worker, Job] = {}  # of the workers that are lent
         self._jobs: weakref.WeakSet[Job] = weakref.WeakSet()
-        self._imports = Imports()
+        self._imports = modules.Imports()
         self._generation = 0  # workers of an earlier one have imported code that has changed since
         self._changed = threading.Condition()
         self._closed = False

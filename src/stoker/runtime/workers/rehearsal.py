@@ -25,11 +25,11 @@ def rehearse(task: Task, remote: Remote, chunk: Chunk, context: Context) -> None
         return next(task(packing.clone(chunk, remote.job.table), context))
 
     try:
-        there, here = remote.run(chunk, context)[0].chunk, run_here()
+        there, here = remote.run(chunk, context, bare=True)[0].chunk, run_here()
         if same_results(here, there):
             return
         random = any(
-            not same_results(here, run_here()) or same_results(here, remote.run(chunk, context)[0].chunk)
+            not same_results(here, run_here()) or same_results(here, remote.run(chunk, context, bare=True)[0].chunk)
             for _ in range(_REPEATS)
         )
         theirs = remote.settings(context) if random else {}
@@ -39,9 +39,13 @@ def rehearse(task: Task, remote: Remote, chunk: Chunk, context: Context) -> None
     if not random:
         raise Unfit("it gives other results in a worker, as if it read a setting that the main program has made")
     # Its results prove nothing, so look for such a setting itself.
-    for name, value in modules.settings().items():
-        if theirs.get(name, value) != value:
-            raise Unfit(f"it is random, and may read {name}, which is {value:.60} here and {theirs[name]:.60} there")
+    for module, (plain, _) in modules.settings().items():
+        for name, value in plain.items() if module in theirs else ():
+            ours, other = repr(value), repr(theirs[module].plain.get(name, value))
+            if ours != other and not name.startswith("_"):
+                raise Unfit(
+                    f"it is random, and may read {module}.{name}, which is {ours:.60} here and {other:.60} there"
+                )
 
 
 def check_failures(task: Task, remote: Remote, chunk: Chunk, there: Chunk, context: Context) -> None:

@@ -14,7 +14,7 @@ from stoker.runtime.crew import Crew, Unfit
 from stoker.runtime.lifetime import Lifetime, Stopped
 from stoker.runtime.memory import format_size
 from stoker.runtime.run import Context, Task
-from stoker.runtime.workers import packing
+from stoker.runtime.workers import modules, packing
 from stoker.runtime.workers.pool import POOL, Job
 from stoker.runtime.workers.process import Died, Worker
 from stoker.runtime.workers.worker import Declined, Done, allocator
@@ -71,10 +71,13 @@ class Remote:
             if measured:
                 return width
 
-    def run(self, chunk: Chunk, context: Context) -> tuple[Done, float]:
-        """The task's first result, and the seconds for which it waited for a worker. Raises `Died` if that does."""
+    def run(self, chunk: Chunk, context: Context, *, bare: bool = False) -> tuple[Done, float]:
+        """The task's first result, and the seconds for which it waited for a worker. Raises `Died` if that does.
+
+        With `bare`, the worker is not given the settings of the user's modules first.
+        """
         try:
-            parts, table = packing.pack((chunk, context.most_bytes, context.patience), self.job.table)
+            parts, table = packing.pack((chunk, context.most_bytes, context.patience, bare), self.job.table)
         except Exception as error:
             raise Unfit(f"its input cannot be pickled ({type(error).__name__}: {error})") from None
         parts, queued = self._ask("run", parts, context)
@@ -89,9 +92,9 @@ class Remote:
         assert isinstance(reply, Done)
         return reply, queued
 
-    def settings(self, context: Context) -> dict[str, str]:
+    def settings(self, context: Context) -> dict[str, modules.Settings]:
         """See `modules.settings`."""
-        found: dict[str, str] = packing.unpack_reply(self._ask("settings", [], context)[0], self.job.table)
+        found: dict[str, modules.Settings] = packing.unpack_reply(self._ask("settings", [], context)[0], self.job.table)
         return found
 
     def _ask(self, verb: str, parts: list[Any], context: Context) -> tuple[list[Any], float]:

@@ -80,6 +80,7 @@ class _Job:
     task: Task
     table: Table
     surroundings: Surroundings
+    settings: dict[str, modules.Settings]
     copies: generators.Copies
     settled: bool = False  # it has run, and so has imported what it needs
 
@@ -91,6 +92,8 @@ class _Worker:
         self._surroundings: Surroundings | None = None
         self._lifetime = Lifetime()
         self._in_modules = generators.Copies()
+        self._adopter = modules.Adopter()
+        self._adopted = (b"", 0)  # for which job, and with how many modules
         self._imported = 0
         self._last = b""
         self._freeze_due = False
@@ -106,12 +109,12 @@ class _Worker:
 
     def load(self, name: bytes, parts: list[Any]) -> list[Any]:
         try:
-            surroundings = pickle.loads(parts[0])
+            surroundings, settings = pickle.loads(parts[0])
             self._enter(surroundings)
             task, table = unpack(parts[1:], Table())
         except BaseException as error:
             return _declined("a worker cannot load it", error)
-        self._jobs[name] = job = _Job(task, table, surroundings, generators.Copies())
+        self._jobs[name] = job = _Job(task, table, surroundings, settings, generators.Copies())
         job.copies.watch(table.objects)
         self._look_at_imports()
         self._freeze_due = True
@@ -128,19 +131,23 @@ class _Worker:
         self._last = name
         while True:
             try:
-                (chunk, most_bytes, patience), table = unpack(parts if job.settled else _copied(parts), job.table)
+                message, table = unpack(parts if job.settled else _copied(parts), job.table)
             except Exception as error:
                 return _declined("a worker cannot load its input", error)
+            chunk, most_bytes, patience, bare = message
+            if not bare:
+                self._adopt(name, job)
             statistics, start, start_cpu = Statistics(), perf_counter(), process_time()
             context = Context(self.pool, statistics, self._lifetime, True, False, most_bytes, patience)
             try:
                 result = next(job.task(chunk, context))
             except BaseException as error:
                 return pack_reply(Carrier(error, table), table)
-            # What was drawn from a copied generator is the same in other workers, so it is drawn again.
-            reseeded = job.copies.reseed_used() | self._in_modules.reseed_used()
+            # What was drawn from a copied generator is the same in other workers, so it is drawn again. And a module
+            # that the task has imported had yet to get its settings.
+            again = job.copies.reseed_used() | self._in_modules.reseed_used() | (not bare and self._adopt(name, job))
             self._look_at_imports()
-            if job.settled or not reseeded:
+            if job.settled or not again:
                 break
         self._freeze_due, job.settled = self._freeze_due or not job.settled, True
         meters = [(owner, meter.totals()) for owner, meter in statistics.meters.items() if id(owner) in table.places]
@@ -150,6 +157,10 @@ class _Worker:
             return pack_result(done, table)
         except Exception as error:
             return _declined("its results cannot be pickled", error)
+
+    def _adopt(self, name: bytes, job: _Job) -> bool:
+        before, self._adopted = self._adopted, (name, len(sys.modules))
+        return before != self._adopted and self._adopter.adopt(job.settings)
 
     def _enter(self, surroundings: Surroundings) -> None:
         if surroundings is not self._surroundings and surroundings != self._surroundings:
