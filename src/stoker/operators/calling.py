@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import Any
 
 from stoker.errors import PipelineError, StorageError
+from stoker.extras import MissingExtra
 from stoker.runtime import nests
 from stoker.runtime.chunk import Chunk, Failure, Rows
 from stoker.runtime.exclusive import Turnstile
@@ -109,5 +110,5 @@ def failure_for(error: BaseException, stage: str) -> Failure:
     if "same thread" in str(error.args[:1]):  # sqlite3's words
         error.add_note('This object is tied to one thread. Pass executor="inline" to the map or the loader.')
     # These say nothing about the element, so dropping it would hide a fault of the run.
-    fatal = not isinstance(error, Exception) or isinstance(error, MemoryError | StorageError)
+    fatal = not isinstance(error, Exception) or isinstance(error, MemoryError | StorageError | MissingExtra)
     return Failure(error, stage, counts=not fatal, fatal=fatal)

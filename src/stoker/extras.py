@@ -1,0 +1,21 @@
+"""Imports an optional package on first use, with an error that names the extra that installs it."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from stoker.errors import StokerError
+
+
+class MissingExtra(StokerError, ImportError):
+    """It says nothing about the data, so `ignore_errors` does not drop it."""
+
+
+def need(module: str, extra: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtra(
+            f'{purpose} needs {module.partition(".")[0]} ({error}). Run: pip install "stoker[{extra}]"'
+        ) from error
