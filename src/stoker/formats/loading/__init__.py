@@ -1,0 +1,1 @@
+"""Decodes one whole file into one value: what `stoker.load` gives. `registry` is the way in."""

@@ -1,0 +1,52 @@
+"""JSON documents, and the integers that archives hold as text."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from stoker.errors import DataError
+from stoker.formats.loading.limits import NESTING, damaged
+from stoker.formats.text.encoding import decode_text
+
+_TOO_DEEP = f"its arrays and objects nest deeper than the limit of {NESTING}."
+
+
+def decode_json(data: bytes, name: str) -> Any:
+    text = decode_text(data, name)
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        advice = " For one value on each line, use stoker.read_jsonl." if error.msg == "Extra data" else ""
+        where = f"{name}, line {error.lineno}, column {error.colno}"
+        raise DataError(f"{where}: it is not valid JSON ({error.msg}).{advice}", name) from None
+    except RecursionError:
+        raise damaged(name, _TOO_DEEP) from None
+    if text.count("[") + text.count("{") > NESTING and _too_deep(value):
+        raise damaged(name, _TOO_DEEP)
+    return value
+
+
+def _too_deep(value: Any) -> bool:
+    """Where the parser runs out of stack depends on its caller. A fixed limit refuses the same files everywhere."""
+    level = [[value]]
+    for _ in range(NESTING + 1):
+        level = [
+            inner
+            for outer in level
+            for inner in (outer.values() if isinstance(outer, dict) else outer)
+            if type(inner) is list or type(inner) is dict
+        ]
+    return bool(level)
+
+
+def decode_integer(data: bytes, name: str) -> int:
+    text = decode_text(data, name)
+    try:
+        return int(text)
+    except ValueError:
+        raise damaged(
+            name,
+            f"its extension stands for a whole number, but it holds {text[:40]!r}. "
+            f'To read it another way, call stoker.register_loader(".{name.rpartition(".")[2]}", fn).',
+        ) from None

@@ -1,0 +1,148 @@
+"""Picks the decoder for a file, among the user's and our own, and runs it."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import io
+from collections.abc import Callable, Mapping
+from typing import Any, BinaryIO
+
+from stoker.errors import PipelineError, StokerError
+from stoker.formats.loading import kinds
+from stoker.formats.loading.limits import Allowance, damaged
+from stoker.storage.compression import Inflated, sniff
+
+Loader = Callable[[BinaryIO], Any]
+Loaders = Mapping[str, Loader]
+
+_UNCOUNTED_BYTES = 64 << 20
+_READERS = {
+    "read_csv": ("csv", "tsv"),
+    "read_jsonl": ("jsonl", "ndjson"),
+    "read_parquet": ("parquet",),
+    "read_hdf5": ("h5", "hdf5"),
+    "read_tfrecord": ("tfrecord", "tfrecords"),
+    "read_webdataset": ("tar", "tgz"),
+}
+_registered: dict[str, Loader] = {}
+
+
+def register(extension: str, fn: Loader | None) -> None:
+    """Makes `fn(file)` the loader of names that end in `extension`. `file` is a binary file in memory.
+
+    It is unpacked if the name has a further `.gz`. `None` takes the loader away again.
+    """
+    key = extension.lower().lstrip("*.") if isinstance(extension, str) else ""
+    if not key or "/" in key:
+        raise PipelineError(f'extension must be the end of a file name, such as ".xyz", but is {extension!r}.')
+    if fn is None:
+        _registered.pop(key, None)
+    elif callable(fn):
+        _registered[key] = fn
+    else:
+        raise PipelineError(f"The loader for .{key} must be a function of a binary file, but is {fn!r}.")
+
+
+def registered() -> dict[str, Loader]:
+    """A snapshot, so that a pipeline reads the same way in every process, whatever is registered later."""
+    return _registered.copy()
+
+
+def decode(data: bytes, name: str, loaders: Loaders | None = None, *, member: bool = False) -> Any:
+    """The value of a file. `name` ends in its extension, and is what errors call it.
+
+    `loaders` defaults to those registered now. For a `member` of an archive, an unknown extension gives the
+    bytes, whatever they look like, and `.cls`, `.index` and their like give an int.
+    """
+    loaders = _registered if loaders is None else loaders
+    whole, bare = _file_names(name)
+    if loaders:
+        if own := _users_loader(whole, loaders):
+            return own(io.BytesIO(data))
+        if own := _users_loader(bare, loaders):
+            return own(io.BytesIO(_unpacked(data, name)))
+    extension = bare.rpartition(".")[2] if "." in bare else ""
+    named = kinds.by_extension(extension, member)
+    if member and named is None:
+        return data if bare == whole else _unpacked(data, name)
+    data = _unpacked(data, name)
+    kind = kinds.choose(data, named)
+    if kind is None:
+        raise damaged(name, _unknown(extension))
+    decoder = _decoder(kind.decoder)
+    try:
+        return decoder(data, name)
+    except (StokerError, MemoryError):
+        raise
+    except Exception as error:  # Libraries raise almost any type for damaged input.
+        raise damaged(name, f"it is not a sound {kind.name} file ({type(error).__name__}: {error}).") from error
+
+
+def kind_of(head: bytes, name: str) -> str | None:
+    """The name of the built-in kind that a file is, from its first few kilobytes, or None."""
+    if sniff(head) == "gzip":
+        head = _inflating(head).read(0, kinds.HEAD_BYTES, _go_on)
+    _, dot, extension = _file_names(name)[1].rpartition(".")
+    kind = kinds.choose(head, kinds.by_extension(extension) if dot else None)
+    return kind.name if kind else None
+
+
+def _file_names(name: str) -> tuple[str, str]:
+    """The last part of a path or URL in lower case, with and without a final `.gz`."""
+    if name.startswith(("http://", "https://")):
+        name = name.partition("?")[0]
+    whole = name.rpartition("/")[2].lower()
+    return whole, whole.removesuffix(".gz")
+
+
+def _users_loader(file_name: str, loaders: Loaders) -> Loader | None:
+    """The longest extension wins, so `seg.png` can differ from `png`."""
+    while "." in file_name:
+        file_name = file_name.partition(".")[2]
+        if file_name in loaders:
+            return loaders[file_name]
+    return None
+
+
+@functools.cache
+def _decoder(place: str) -> Callable[[bytes, str], Any]:
+    module, _, function = place.partition(":")
+    decoder: Callable[[bytes, str], Any] = getattr(importlib.import_module(f"stoker.formats.{module}"), function)
+    return decoder
+
+
+def _unknown(extension: str) -> str:
+    reader = next((reader for reader, extensions in _READERS.items() if extension in extensions), None)
+    return (
+        "neither its content nor its extension is of a kind that load knows. "
+        + (f"Read its rows with stoker.{reader}, or add" if reader else "Add")
+        + f' a loader with stoker.register_loader(".{extension or "ext"}", fn).'
+    )
+
+
+def _unpacked(data: bytes, name: str) -> bytes:
+    """Goes by content, since browsers and object stores unpack files without renaming them."""
+    if sniff(data) != "gzip":
+        return data
+    stream = _inflating(data)
+    stream.cover(0, _UNCOUNTED_BYTES, _go_on)
+    if len(stream.window) >= _UNCOUNTED_BYTES:
+        # gzip states no size that can be trusted. So a large file is first measured, in a pass that keeps nothing.
+        allowance = Allowance(name, len(data))
+        stream.cover(allowance.left, 1, _go_on)
+        allowance.take(size := stream.base + len(stream.window))
+        if not stream.damage:
+            stream = _inflating(data)
+            stream.cover(0, size, _go_on)
+    if stream.damage:
+        raise damaged(name, f"its gzip data is damaged ({stream.damage}). Copy or download the file again.")
+    return stream.window
+
+
+def _inflating(data: bytes) -> Inflated:
+    return Inflated(lambda offset, size: data[offset : offset + size], "gzip")
+
+
+def _go_on() -> None:
+    pass
