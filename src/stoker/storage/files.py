@@ -7,7 +7,7 @@ import os
 import stat
 import zlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from stoker import _native
 from stoker.errors import StorageError
@@ -42,9 +42,39 @@ class Files:
 
     def __init__(self, paths: Sequence[str], versions: Sequence[Version]) -> None:
         self.paths = paths
-        self.versions = versions
+        self.versions = list(versions)
         listed = zip(paths, versions, strict=True)
         self.native = _native.Files([(os.fsencode(path), v.size, v.modified_ns) for path, v in listed])
+        self._newer: Self | None = None
+
+    @classmethod
+    def of(cls, paths: Sequence[str], *options: Any) -> Self:
+        """The files as they are now, under names that outlast a change of the working folder."""
+        paths = [os.path.join(os.getcwd(), path) for path in paths]
+        return cls(paths, [version_of(path) for path in paths], *options)
+
+    def options(self) -> tuple[Any, ...]:
+        """The further arguments of a subclass. Whatever else it has learnt of the files, a copy learns again."""
+        return ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.paths, self.versions, *self.options())
+
+    def current(self) -> Self:
+        """These files as they are now: itself if none has changed."""
+        versions = [version_of(path) for path in self.paths]
+        if versions == self.versions:
+            return self
+        if self._newer is None or versions != self._newer.versions:
+            self._newer = type(self)(self.paths, versions, *self.options())
+        return self._newer
+
+    @functools.cached_property
+    def in_name_order(self) -> Self:
+        order = self.by_name
+        if order == sorted(order):
+            return self
+        return type(self)([self.paths[n] for n in order], [self.versions[n] for n in order], *self.options())
 
     @functools.cached_property
     def by_name(self) -> list[int]:
