@@ -1,0 +1,41 @@
+"""Turns bytes into text. This is the one place where an encoding is detected, and chardet does it."""
+
+from __future__ import annotations
+
+import codecs
+
+from stoker.errors import DataError
+
+# Among all that chardet knows, a few Western words are too little to choose from.
+_CANDIDATES = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "ascii")
+
+
+def detect_encoding(data: bytes, name: str) -> str:
+    """Python's name for the encoding of `data`, which come from the file `name`."""
+    import chardet
+
+    found = chardet.detect(data, max_bytes=len(data) or 1, include_encodings=_CANDIDATES)["encoding"]
+    if found is None:
+        raise DataError(
+            f"{name}: does not look like text, since it starts with {data[:16]!r} and holds control characters. "
+            'If it is text, name its encoding, as in encoding="utf-8".',
+            name,
+        )
+    return codecs.lookup(found).name
+
+
+def decode_text(data: bytes, name: str, encoding: str | None = None) -> str:
+    """The text of a whole file, less any byte-order mark.
+
+    >>> decode_text(b"caf\\xe9", "menu.txt")
+    'café'
+    """
+    encoding = encoding or detect_encoding(data, name)
+    try:
+        return data.decode(encoding).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        raise DataError(
+            f"{name}, byte {error.start}: is not {encoding} text ({error.reason}). Name its encoding with encoding=.",
+            name,
+            offset=error.start,
+        ) from None
