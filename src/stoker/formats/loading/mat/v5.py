@@ -144,7 +144,11 @@ class _Reader:
 
     def _text(self, shape: Shape) -> Any:
         kind, data = self._element()
-        units, codec, count = self._array(kind, data), "utf-32-le" if kind == _UTF32 else "utf-16-le", values.count_of(shape)
+        units, codec, count = (
+            self._array(kind, data),
+            "utf-32-le" if kind == _UTF32 else "utf-16-le",
+            values.count_of(shape),
+        )
         if kind == _UTF8:
             # The shape counts bytes if Octave wrote it, characters if SciPy did, and UTF-16 units if MATLAB did.
             codec = "utf-8"

@@ -1,0 +1,101 @@
+"""NumPy's `.npy` and `.npz`. Sizes are checked before anything is allocated, and nothing is unpickled."""
+
+from __future__ import annotations
+
+import io
+import math
+import zipfile
+import zlib
+from tokenize import TokenError
+
+import numpy as np
+from numpy.lib import format as npy
+
+from stoker.errors import DataError
+from stoker.formats.loading.limits import Allowance, damaged
+from stoker.runtime.ragged import Array
+
+_HEADER_BYTES = 100_000
+_AGAIN = "Save or copy the file again."
+
+
+def decode_npy(data: bytes, name: str) -> Array:
+    try:
+        return _array(data)
+    except _Unreadable as error:
+        raise damaged(name, error.what, error.offset) from None
+
+
+def decode_npz(data: bytes, name: str) -> dict[str, Array | bytes]:
+    """As with `numpy.load`, a member that is no array gives its bytes."""
+    try:
+        archive = zipfile.ZipFile(io.BytesIO(data))
+    except zipfile.BadZipFile as error:
+        raise damaged(name, f"it is cut short, or is no zip archive ({error}). {_AGAIN}") from None
+    with archive:
+        Allowance(name, len(data)).take(sum(member.file_size for member in archive.infolist()))
+        return {
+            member.filename.removesuffix(".npy"): _member(archive, member, name)
+            for member in archive.infolist()
+            if not member.is_dir()
+        }
+
+
+def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, name: str) -> Array | bytes:
+    def refusal(what: str) -> DataError:
+        return damaged(name, f"member {member.filename!r}: {what}", member.header_offset)
+
+    # zipfile unpacks the other methods with no bound, whatever size is asked for.
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise refusal("it is compressed in a way that NumPy does not use. Save it with numpy.savez_compressed.")
+    if b"PK\1\2" in member.comment:  # zipfile would drop the entries that a damaged length swallows.
+        raise refusal(f"its entry in the archive's directory runs over the next one. {_AGAIN}")
+    try:
+        with archive.open(member) as file:
+            data = file.read(member.file_size + 1)
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise refusal(f"it is damaged ({str(error) or 'cut short'}). {_AGAIN}") from None
+    if not member.filename.endswith(".npy") and not data.startswith(npy.MAGIC_PREFIX):
+        return data
+    try:
+        return _array(data)
+    except _Unreadable as error:
+        raise refusal(error.what) from None
+
+
+class _Unreadable(Exception):
+    def __init__(self, what: str, offset: int) -> None:
+        self.what, self.offset = what, offset
+
+
+def _array(data: bytes) -> Array:
+    file = io.BytesIO(data)
+    try:
+        version = npy.read_magic(file)
+        if version not in ((1, 0), (2, 0), (3, 0)):
+            raise ValueError(f"version {version} is unknown")
+        read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
+        shape, fortran, dtype = read_header(file, max_header_size=_HEADER_BYTES)
+        if min(shape, default=0) < 0:
+            raise ValueError(f"its shape is {shape}")
+    except (ValueError, TypeError, SyntaxError, TokenError, RecursionError, MemoryError) as error:
+        reason = str(error).partition("\n")[0][:200]  # The rest of NumPy's advice is to allow pickles.
+        raise _Unreadable(f"it does not start with a sound .npy header ({reason}). {_AGAIN}", 0) from None
+    start = file.tell()
+    if dtype.hasobject:
+        raise _Unreadable(
+            "it holds pickled Python objects, which could run code and are never loaded. "
+            "Save arrays of numbers or strings, several of them with numpy.savez.",
+            start,
+        )
+    end = start + math.prod(shape) * dtype.itemsize
+    if end > len(data):
+        what = f"an array of {dtype} with shape {shape} takes {end - start:,} bytes, but only {len(data) - start:,}"
+        raise _Unreadable(f"{what} follow its header. {_AGAIN}", len(data))
+    if data.count(0, end) != len(data) - end:
+        what = f"{len(data) - end:,} more bytes follow its array. Save several arrays with numpy.savez."
+        raise _Unreadable(what, end)
+    if version == (3, 0):  # It differs in having UTF-8 field names, which no public reader of headers decodes.
+        file.seek(0)
+        return npy.read_array(file, allow_pickle=False, max_header_size=_HEADER_BYTES)
+    return np.ndarray(shape, dtype, bytearray(memoryview(data)[start:end]), order="F" if fortran else "C")
