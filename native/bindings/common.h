@@ -76,6 +76,7 @@ void without_gil(Work work) {
 }
 
 void bind_memory(nb::module_& module);
+void bind_meshes(nb::module_& module);
 void bind_order(nb::module_& module);
 void bind_tfrecord(nb::module_& module);
 

@@ -21,6 +21,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   module.def("park_instead_of_aborting", park_instead_of_aborting);
   stoker::bind_memory(module);
+  stoker::bind_meshes(module);
   stoker::bind_order(module);
   stoker::bind_tfrecord(module);
 }

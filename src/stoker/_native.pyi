@@ -104,3 +104,39 @@ def mend_header(header: bytes, /) -> int: ...
 def find_header(block: bytes, start: int, /) -> int: ...
 def crc32c(data: _Readable | memoryview, kernel: str | None = None) -> int: ...
 def crc_kernels() -> list[str]: ...
+
+class Flaw(enum.Enum):
+    CUT = 0
+    TOO_FEW = 1
+    TOO_MANY = 2
+    NOT_A_NUMBER = 3
+    NOT_WHOLE = 4
+    OUT_OF_RANGE = 5
+    BAD_INDEX = 6
+    BAD_COLOR = 7
+    BAD_STATEMENT = 8
+
+class MeshFault(Exception):
+    args: tuple[Flaw, int]
+
+class Encoding(enum.Enum):
+    TEXT = 0
+    LITTLE_ENDIAN = 1
+    BIG_ENDIAN = 2
+
+class Role(enum.Enum):
+    SCALAR = 0
+    LIST = 1
+    POLYGON = 2
+    STRIPS = 3
+    COLOR = 4
+
+def read_tables(
+    data: bytes,
+    offset: int,
+    encoding: Encoding,
+    elements: Sequence[tuple[int, Sequence[tuple[Role, str, str]]]],
+    vertex_count: int,
+    /,
+) -> tuple[list[tuple[_Array, list[tuple[_Array, _Array]]]], int]: ...
+def read_obj(data: bytes, /) -> tuple[list[tuple[_Array, _Array]], _Array]: ...
