@@ -1,0 +1,91 @@
+"""The node of `read_files`: each element is one whole file, or several that share a stem."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+from stoker.formats.loading import registry
+from stoker.formats.stems import paired
+from stoker.operators.calling import call_each
+from stoker.operators.in_memory import Table
+from stoker.plan.node import Node
+from stoker.runtime import exclusive, nests
+from stoker.runtime.chunk import ORDINAL, Chunk, Integers
+from stoker.runtime.frozen import frozen
+from stoker.runtime.ragged import Array
+from stoker.runtime.run import Context
+from stoker.storage.files import Files
+
+
+def load_file(files: Files, number: int, loaders: registry.Loaders | None = None) -> Any:
+    return registry.decode(files.read(number, 0, files.versions[number].size), files.paths[number], loaders)
+
+
+@frozen
+class WholeFiles(Table):
+    """Element `i` is made of file `i` of each of `columns`."""
+
+    columns: tuple[Files, ...]
+    names: tuple[str, ...] | None  # of the columns, or None where an element is the one file's value
+    loaders: registry.Loaders
+    turnstile: exclusive.Turnstile | None  # for the loaders, which are guarded as a map's function is
+
+    @staticmethod
+    def of(paths: list[str] | Mapping[str, list[str]]) -> WholeFiles:
+        names, lists = (tuple(paths), paired(paths)) if isinstance(paths, Mapping) else (None, [paths])
+        loaders = registry.registered()
+        turnstile = exclusive.for_function(functools.partial(registry.decode, loaders=loaders)) if loaders else None
+        return WholeFiles((), len(lists[0]), tuple(map(Files.of, lists)), names, loaders, turnstile)
+
+    def label(self) -> str:
+        if self.names is None:
+            return f"read_files({self.count} files)"
+        return f"read_files({self.count} of {', '.join(map(str, self.names))})"
+
+    def signature(self, rows_pinned: bool) -> str | None:
+        return self._signature
+
+    @functools.cached_property
+    def _signature(self) -> str:
+        names = os.fsencode("/".join(map(os.path.basename, self.columns[0].paths)))
+        contents = "; ".join(sorted(files.fingerprint() for files in self.columns))
+        return f"read_files({self.count} elements, names {zlib.crc32(names):08x}, {contents})"
+
+    def describe(self, split: int, ordinal: int) -> str:
+        return f"element {ordinal} of read_files, {' and '.join(files.paths[ordinal] for files in self.columns)}"
+
+    @property
+    def python(self) -> bool:
+        return True
+
+    @property
+    def movable(self) -> bool:
+        return True
+
+    def pinned(self) -> Node:
+        columns = tuple(files.current() for files in self.columns)
+        return self if columns == self.columns else dataclasses.replace(self, columns=columns)
+
+    def unordered(self) -> Node:
+        return self._sorted
+
+    @functools.cached_property
+    def _sorted(self) -> WholeFiles:
+        order = sorted(range(self.count), key=self.columns[0].paths.__getitem__)
+        if order == list(range(self.count)):
+            return self
+        columns = (Files([f.paths[n] for n in order], [f.versions[n] for n in order]) for f in self.columns)
+        return dataclasses.replace(self, columns=tuple(columns))
+
+    def gather(self, tags: Array, context: Context) -> Chunk:
+        chunk = Chunk(Integers(nests.Layout(), [tags[:, ORDINAL]]), tags)
+        return call_each(self._element, chunk, self.label(), self.turnstile, context)
+
+    def _element(self, number: int) -> Any:
+        values = [load_file(files, number, self.loaders) for files in self.columns]
+        return values[0] if self.names is None else dict(zip(self.names, values, strict=True))

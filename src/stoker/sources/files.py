@@ -1,0 +1,48 @@
+"""Reading whole files: meshes, MATLAB files, arrays, images, sound, JSON and text."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, BinaryIO
+
+from stoker.dataset import Dataset
+from stoker.errors import PipelineError
+from stoker.formats.loading import registry
+from stoker.formats.whole_files import WholeFiles, load_file
+from stoker.storage.files import Files
+from stoker.storage.paths import Path, Paths, expand, refuse_url
+
+
+def load(path: Path) -> Any:
+    """The value of one file, read by its content and extension. It may be gzipped.
+
+    A mesh gives `{"vertices": (n, 3), "faces": (m, 3), ...}`, and a `.mat` file a dict of its variables.
+    """
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise PipelineError(f"load needs one path, but was given a {type(path).__name__}. For many, use read_files.")
+    path = os.fsdecode(path)
+    refuse_url(path)
+    return load_file(Files.of([os.path.expanduser(path)]), 0)
+
+
+def read_files(paths: Paths | Mapping[str, Paths]) -> Dataset:
+    """`load(path)` for each file, with random access.
+
+    Given `{name: paths}`, an element is a dict of the files that share a stem, in the order of the first name's
+    paths. A stem that is missing under a name, or is there twice, is an error at once.
+    """
+    if not isinstance(paths, Mapping):
+        return Dataset(WholeFiles.of(expand(paths)))
+    if not paths:
+        raise PipelineError('read_files was given an empty dict. Name some files, as in {"mesh": "meshes/*.off"}.')
+    return Dataset(WholeFiles.of({name: expand(given) for name, given in paths.items()}))
+
+
+def register_loader(extension: str, fn: Callable[[BinaryIO], Any] | None) -> None:
+    """Makes `fn(file)` read the files whose names end in `extension`, in place of any built-in loader.
+
+    `file` is a binary file in memory, unpacked if the name has a further `.gz`. A dataset keeps the loaders that
+    were registered when it was made. `None` takes a loader away again.
+    """
+    registry.register(extension, fn)
