@@ -14,7 +14,7 @@ from stoker.runtime.cursor import Chain, Cursor, Labelled, RoundRobin
 from stoker.runtime.frozen import frozen
 from stoker.runtime.shares import Dealt, Share, Striding, inputs_of
 
-_MOST_LANES = 16
+MOST_LANES = 16
 
 # Opens a split at a state. The flag says that some of its rows will be passed over unread.
 OpenSplit = Callable[[int, State | None, bool], Cursor]
@@ -95,7 +95,7 @@ class Splits:
         if self.mix_seed is None or len(order) < 2:
             return [order]
         # As many lanes as get nearly equal shares, so that the epoch does not end on one file alone.
-        splits_per_lane = -(-len(order) // _MOST_LANES)
+        splits_per_lane = -(-len(order) // MOST_LANES)
         count = -(-len(order) // splits_per_lane)
         return [order[lane::count] for lane in range(count)]
 

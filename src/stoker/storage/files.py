@@ -37,6 +37,10 @@ def _unreadable(path: str, number: int) -> StorageError:
     return StorageError(f"{path}: cannot be read: {os.strerror(number)}. Check the file and its permissions.")
 
 
+def _changed(path: str) -> StorageError:
+    return StorageError(f"{path}: changed while it was being read. Let its writer finish, then start the pass again.")
+
+
 class Files:
     """Holds no descriptor: each read opens its file, so there is nothing to close or to run out of."""
 
@@ -89,12 +93,23 @@ class Files:
             raise self.error(number, fault)
         return data
 
+    def local(self, number: int) -> str:
+        """The path for a library that does its own reading. Call it again after a read, to check for a change."""
+        now, then = version_of(self.paths[number]), self.versions[number]
+        if (now.size, now.modified_ns) != (then.size, then.modified_ns):
+            raise _changed(self.paths[number])
+        return self.paths[number]
+
+    def blame(self, number: int, error: BaseException) -> None:
+        """Raises if a library's error is the fault of the storage, and not of the bytes."""
+        self.read(number, 0, 1)
+        if isinstance(error, OSError) and error.errno:
+            raise _unreadable(self.paths[number], error.errno) from error
+
     def error(self, number: int, fault: _native.Fault) -> StorageError:
         if fault.problem is _native.Problem.UNREADABLE:
             return _unreadable(self.paths[number], fault.found)
-        return StorageError(
-            f"{self.paths[number]}: changed while it was being read. Let its writer finish, then start the pass again."
-        )
+        return _changed(self.paths[number])
 
     def sample(self, number: int) -> int:
         """A checksum of both ends of a file, which stays the same when the file is moved or copied."""

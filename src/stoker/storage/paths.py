@@ -22,6 +22,19 @@ _MARKER = re.compile(r"_(SUCCESS|temporary|metadata|common_metadata|(committed|s
 
 def expand(paths: Paths) -> list[str]:
     """Lists the files, in the order given. Each glob or folder is sorted, and must match something."""
+    return [file for pattern in patterns_of(paths) for part in _unbrace(pattern) for file in _match(part)]
+
+
+def common_folder(patterns: list[str]) -> str:
+    """The deepest folder that all these patterns spell out."""
+    folders = []
+    for pattern in map(os.path.expanduser, patterns):
+        fixed = pattern if os.path.exists(pattern) else re.split(r"[*?\[{]", pattern)[0]
+        folders.append(os.path.abspath(pattern if os.path.isdir(pattern) else os.path.dirname(fixed)))
+    return os.path.commonpath(folders)
+
+
+def patterns_of(paths: Paths) -> list[str]:
     try:
         entries = [paths] if isinstance(paths, str | bytes | os.PathLike) else list(paths)
         patterns = [os.fsdecode(entry) for entry in entries]
@@ -31,7 +44,7 @@ def expand(paths: Paths) -> list[str]:
         raise PipelineError(f"paths must be a path or a list of paths, but is {paths!r}.") from None
     if not patterns:
         raise StorageError("The list of paths is empty. Pass at least one file, folder or glob.")
-    return [file for pattern in patterns for part in _unbrace(pattern) for file in _match(part)]
+    return patterns
 
 
 def _unbrace(pattern: str) -> Iterator[str]:

@@ -1,0 +1,1 @@
+"""Parquet files, read by pyarrow one row group at a time."""

@@ -1,0 +1,135 @@
+"""What the footers of some Parquet files say: their row groups, and the one schema that their rows come in."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from stoker.errors import DataError, PipelineError
+from stoker.formats import arrow
+from stoker.formats.parquet.partitions import partitions
+from stoker.storage.files import Files, Version
+
+_KEPT_FOOTERS = 16
+_MOST_ROWS = 1 << 48
+
+
+class Group(NamedTuple):
+    """A row group, or a whole file that cannot be read."""
+
+    file: int
+    number: int  # within its file
+    first: int  # the rows of its file that come before it
+    rows: int
+    fault: str | None = None
+
+
+class Catalog(NamedTuple):
+    groups: list[Group]
+    schema: Any
+    in_folders: dict[str, list[Any]]  # for each partition key, a value for each file
+
+
+class ParquetFiles(Files):
+    def __init__(
+        self, paths: Sequence[str], versions: Sequence[Version], root: str, columns: list[str] | None, fill_nulls: Any
+    ) -> None:
+        super().__init__(paths, versions)
+        self.root, self.columns, self.fill_nulls = root, columns, fill_nulls
+        self._footers: dict[int, Any] = {}
+
+    def options(self) -> tuple[Any, ...]:
+        return self.root, self.columns, self.fill_nulls
+
+    def reader(self, number: int, buffer_size: int = 0) -> Any:
+        """A `ParquetFile`, which the caller closes. Recent footers are kept, since each row group needs its file's."""
+        reader = arrow.pyarrow("pyarrow.parquet").ParquetFile(
+            arrow.pyarrow().OSFile(os.fsencode(self.local(number))),
+            metadata=self._footers.get(number),
+            buffer_size=buffer_size,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+        if number not in self._footers:  # Replaced, not changed, since other threads may be looking.
+            self._footers = dict([*self._footers.items()][1 - _KEPT_FOOTERS :]) | {number: reader.metadata}
+        return reader
+
+    def reason(self, number: int, error: Exception) -> str:
+        """pyarrow's words for damage. It raises OSError for that too, so the storage is ruled out first."""
+        self.blame(number, error)
+        return " ".join(str(error).split()).rstrip(".")[:300] or type(error).__name__
+
+    def damaged(self, number: int, what: str, row: int | None = None, offset: int | None = None) -> DataError:
+        place = "" if row is None else f", row {row}"
+        place += "" if offset is None else f" (in the row group at byte {offset})"
+        return DataError(f"{self.paths[number]}{place}: {what}", self.paths[number], row, offset)
+
+    @functools.cached_property
+    def catalog(self) -> Catalog:
+        """The first sound file by name says which columns there are. Later ones may widen their types."""
+        pa = arrow.pyarrow()
+        in_folders = partitions(self.paths, self.root)
+        types: dict[str, Any] | None = None
+        groups: list[list[Group]] = [[] for _ in self.paths]
+        schemas: list[Any] = []
+        for number in self.by_name:
+            try:
+                schema, groups[number] = self._footer(number)
+            except (pa.ArrowException, OSError, ValueError) as error:
+                fault = (
+                    f"it is not a sound Parquet file ({self.reason(number, error)}). If it was cut short, copy or "
+                    "write it again. If it is no data file, leave it out with a glob such as *.parquet."
+                )
+            else:
+                if schemas and schema.equals(schemas[-1]):
+                    continue
+                types = types or dict.fromkeys(self.columns or [*schema.names, *in_folders], pa.null())
+                if not (fault := _widen(pa, types, schema)):
+                    schemas.append(schema)
+                    continue
+            groups[number] = [Group(number, 0, 0, 1, fault)]
+        stored = dict.fromkeys(name for schema in schemas for name in schema.names)
+        in_folders = {key: values for key, values in in_folders.items() if key not in stored}
+        for name in types or ():
+            if name in in_folders and types:
+                types[name] = pa.int64() if any(isinstance(value, int) for value in in_folders[name]) else pa.string()
+            elif schemas and name not in stored:
+                raise PipelineError(f'columns names "{name}", but these files hold {[*stored, *in_folders]}.')
+        schema = pa.schema(types or {"unreadable": pa.null()})
+        if schemas:
+            arrow.check_fills(schema, self.fill_nulls)
+        return Catalog([group for own in groups for group in own], schema, in_folders)
+
+    def _footer(self, number: int) -> tuple[Any, list[Group]]:
+        with self.reader(number) as reader:
+            footer, schema = reader.metadata, reader.schema_arrow
+        groups, first = [], 0
+        for group in range(footer.num_row_groups):
+            rows = footer.row_group(group).num_rows
+            if not 0 <= rows <= _MOST_ROWS:
+                raise ValueError(f"row group {group} claims {rows:,} rows")
+            groups += [Group(number, group, first, rows)] if rows else []
+            first += rows
+        return schema, groups
+
+
+def _widen(pa: Any, types: dict[str, Any], schema: Any) -> str:
+    """Makes `types` hold the values of this schema too, or leaves it alone and says why it cannot."""
+    wider = {}
+    for field in schema:
+        name, kind = field.name, field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+        if name in wider:
+            return f'it has two columns named "{name}". Rename one, or leave both out with columns=.'
+        if name in types:
+            try:
+                both = [pa.schema({name: types[name]}), pa.schema({name: kind})]
+                wider[name] = pa.unify_schemas(both, promote_options="permissive").types[0]
+            except pa.ArrowException:
+                return (
+                    f'column "{name}" holds {kind}, but {types[name]} in other files. Write it with one type, or '
+                    "leave it out with columns=."
+                )
+    types.update(wider)
+    return ""

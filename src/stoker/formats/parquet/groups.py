@@ -1,0 +1,205 @@
+"""Decodes one row group from start to end, a few megabytes at a time."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from stoker.errors import DataError
+from stoker.formats import arrow
+from stoker.formats.parquet.catalog import Group, ParquetFiles
+from stoker.plan.node import Scope
+from stoker.runtime.chunk import Block, Chunk, Failure, Index, State, new_tags
+from stoker.runtime.cursor import Cursor
+from stoker.runtime.lifetime import Lifetime
+
+MOST_ROW_BYTES = 1 << 30
+
+_BUFFER_BYTES = 64 << 10  # for each column; without it pyarrow reads a column of the group whole
+_PAGE_BYTES = 128 << 10  # a guess, since a footer does not give the size of pages
+_MOST_ROWS = 1 << 16
+_THREADED_FROM_BYTES = 512 << 10
+_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 4}  # of a decoded value; the rest take 8
+
+
+class Tabular(Block):
+    """Rows of an Arrow table. Those of one source all have its schema."""
+
+    def __init__(self, table: Any, row_bytes: int) -> None:
+        self.table, self._row_bytes = table, row_bytes
+
+    def take(self, index: Index) -> Block:
+        return Tabular(self.table[index] if isinstance(index, slice) else self.table.take(index), self._row_bytes)
+
+    def nbytes(self) -> int:
+        return len(self.table) * self._row_bytes
+
+    def join(self, others: Sequence[Block]) -> Block:
+        parts = [part for part in (self, *others) if isinstance(part, Tabular)]
+        table = arrow.pyarrow().concat_tables([part.table for part in parts])
+        return Tabular(table, sum(part.nbytes() for part in parts) // max(len(table), 1))
+
+
+class _Sizes(NamedTuple):
+    """Of the chosen columns of a row group, from its footer."""
+
+    offset: int | None
+    row_bytes: int  # decoded
+    working_bytes: int  # what pyarrow holds while the group is open
+    exact: bool  # False with strings, which a dictionary can make any number of times larger
+
+
+class GroupRows(Cursor):
+    """A mark is a row's number in its group. Damage is one failed row, which stands for the rest of the group."""
+
+    def __init__(self, files: ParquetFiles, split: int, state: State | None, scope: Scope, lanes: int) -> None:
+        self._files, self._split, self._scope, self._lanes = files, split, scope, lanes
+        self._group: Group = files.catalog.groups[split]
+        self._row: int = state["row"] if state else 0
+        self._tables: Iterator[Tabular] | None = None
+
+    def _next(self, most: int) -> Chunk | None:
+        if self._row >= self._group.rows:
+            self._tables = None
+            return None
+        self._tables = self._tables or _Decoding(self._files, self._group, self._scope, self._lanes).tables(self._row)
+        first, failures = self._row, {}
+        try:
+            block = next(self._tables)
+            self._row += len(block.table)
+        except DataError as error:
+            pa, schema = arrow.pyarrow(), self._files.catalog.schema
+            block = Tabular(pa.Table.from_arrays([pa.nulls(1, field.type) for field in schema], schema=schema), 1)
+            self._row, failures = self._group.rows, {0: Failure(error, counts=False)}
+        tags = new_tags(len(block.table), self._split, first, self._scope.lap)
+        return Chunk(block, tags, failures, functools.partial(_state, first + len(tags), self._row))
+
+
+def _state(end: int, after: int, mark: int) -> State:
+    return {"row": after if mark == end else mark}
+
+
+@dataclasses.dataclass
+class _Decoding:
+    files: ParquetFiles
+    group: Group
+    scope: Scope
+    lanes: int  # the groups that are open at once
+    offset: int | None = None
+
+    def tables(self, row: int) -> Iterator[Tabular]:
+        """The rows from `row` on. It raises DataError in place of the first that it cannot give."""
+        if self.group.fault:
+            raise self.files.damaged(self.group.file, self.group.fault)
+        reason = ""
+        # A read that meets damage loses all its rows. So it is tried again in the smallest steps, whose size
+        # depends on the file alone: which rows come must not depend on the budget.
+        for least in (False, True):
+            lifetime = Lifetime(self.scope.lifetime)
+            try:
+                for block in self._read(row, least, lifetime):
+                    row += len(block.table)
+                    yield block
+                reason = f"its pages end after {row:,} of its {self.group.rows:,} rows"
+            except (arrow.pyarrow().ArrowException, OSError, UnicodeError) as error:
+                reason = self.files.reason(self.group.file, error)
+            finally:
+                lifetime.stop()
+        raise self._damaged(
+            row,
+            f"row group {self.group.number} cannot be decoded ({reason}). Copy or write the file again. "
+            f"ignore_errors() drops the {self.group.rows - row:,} rows that are left in the group.",
+        )
+
+    def _damaged(self, row: int, what: str) -> DataError:
+        return self.files.damaged(self.group.file, what, self.group.first + row, self.offset)
+
+    def _read(self, start: int, least: bool, lifetime: Lifetime) -> Iterator[Tabular]:
+        files, group, ledger = self.files, self.group, self.scope.resources.ledger
+        account = ledger.account(lifetime)
+        with files.reader(group.file, _BUFFER_BYTES) as reader:
+            names, sizes = self._plan(reader, start)
+            room = max(4 * ledger.chunk_bytes // self.lanes, 1)
+            step = min(_power_of_two((256 << 10) // sizes.row_bytes), 256)
+
+            def rows_for(row_bytes: int) -> int:
+                return step if least else max(min(room // row_bytes, _MOST_ROWS) // step, 1) * step
+
+            count, row, row_bytes = rows_for(sizes.row_bytes) if sizes.exact else step, 0, sizes.row_bytes
+            threads = not least and sizes.row_bytes * group.rows >= _THREADED_FROM_BYTES and self._may_use_all_cores()
+            batches = reader.iter_batches(count, [group.number], names, use_threads=threads)
+            while True:
+                lifetime.check()
+                account.require(
+                    sizes.working_bytes + min(count, group.rows) * row_bytes,
+                    f"Decoding row group {group.number} of {files.paths[group.file]}",
+                    "read fewer columns with columns=",
+                )
+                if (batch := next(batches, None)) is None:
+                    return
+                files.local(group.file)
+                table = self._conformed(batch)
+                if not sizes.exact:
+                    row_bytes = max(table.get_total_buffer_size() // max(len(table), 1), sizes.row_bytes)
+                    count = min(rows_for(row_bytes), 8 * count)
+                    reader.reader.set_batch_size(count)
+                row += len(table)
+                if row > start:
+                    yield Tabular(table.slice(max(start - row + len(table), 0)), row_bytes)
+
+    def _may_use_all_cores(self) -> bool:
+        """pyarrow decodes columns on its own pool, which is as large as the machine, or else on one thread."""
+        workers = self.scope.resources.settings.workers
+        return not self.scope.inline and (workers is None or workers >= arrow.pyarrow().cpu_count())
+
+    def _plan(self, reader: Any, start: int) -> tuple[list[str], _Sizes]:
+        catalog, stored = self.files.catalog, set(reader.schema_arrow.names)
+        names = [name for name in catalog.schema.names if name in stored]
+        sizes = _sizes(reader, self.group, set(names))
+        self.offset = sizes.offset
+        missing = [name for name in catalog.schema.names if name not in stored and name not in catalog.in_folders]
+        if missing and self.files.fill_nulls is None:
+            fix = "Pass fill_nulls= to give it a value, or leave it out with columns=."
+            raise self._damaged(start, f'it has no column "{missing[0]}", which other files have. {fix}')
+        if sizes.row_bytes > MOST_ROW_BYTES:
+            fix = "If the file is sound, leave its largest column out with columns=."
+            raise self._damaged(start, f"a row takes {sizes.row_bytes:,} bytes, and the limit is 1 GiB. {fix}")
+        return names, sizes
+
+    def _conformed(self, batch: Any) -> Any:
+        pa, catalog = arrow.pyarrow(), self.files.catalog
+        if batch.schema.equals(catalog.schema):
+            return pa.Table.from_batches([batch])
+        stored, columns = set(batch.schema.names), []
+        for field in catalog.schema:
+            if field.name in stored:
+                column = batch.column(field.name)
+                columns.append(column if column.type == field.type else column.cast(field.type))
+            elif field.name in catalog.in_folders:
+                value = catalog.in_folders[field.name][self.group.file]
+                columns.append(pa.repeat(pa.scalar(value, field.type), len(batch)))
+            else:
+                columns.append(pa.nulls(len(batch), field.type))
+        return pa.Table.from_arrays(columns, schema=catalog.schema)
+
+
+def _sizes(reader: Any, group: Group, names: set[str]) -> _Sizes:
+    footer = reader.metadata.row_group(group.number)
+    offsets, decoded, working, exact = [], 0, 0, True
+    for number, path in enumerate(reader.reader.column_paths):
+        if path[0] in names:
+            column = footer.column(number)
+            kind, size = column.physical_type, max(column.total_uncompressed_size, 0)
+            fixed = reader.schema.column(number).length if kind == "FIXED_LEN_BYTE_ARRAY" else 0
+            offsets.append(column.dictionary_page_offset or column.data_page_offset)
+            exact = exact and kind != "BYTE_ARRAY"
+            decoded += max(column.num_values, 0) * (fixed or _WIDTHS.get(kind, 8)) + size * (kind == "BYTE_ARRAY")
+            dictionary = max(column.data_page_offset - offsets[-1], 0)
+            working += min(size, dictionary + _PAGE_BYTES + _BUFFER_BYTES)
+    return _Sizes(min(offsets, default=None), max(decoded // group.rows, 1), working, exact)
+
+
+def _power_of_two(most: int) -> int:
+    return 1 << max(most.bit_length() - 1, 0)

@@ -1,0 +1,73 @@
+"""The node of `read_parquet`, whose splits are row groups."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from stoker.formats import arrow
+from stoker.formats.parquet.catalog import ParquetFiles
+from stoker.formats.parquet.groups import GroupRows, Tabular
+from stoker.formats.splits import MOST_LANES
+from stoker.formats.streams import FileStream
+from stoker.plan.node import Scope
+from stoker.plan.step import Step, Work
+from stoker.runtime.chunk import ORDINAL, SPLIT, Chunk, Failure, State
+from stoker.runtime.cursor import Cursor
+from stoker.runtime.frozen import frozen
+from stoker.runtime.run import Context
+
+
+@frozen
+class Parquet(FileStream):
+    files: ParquetFiles
+
+    call = "read_parquet"
+    split_name = "row groups"
+    more_splits = "Write the files with a smaller row_group_size."
+
+    def length(self) -> int | None:
+        """A rank's own is not known, since a later shuffle deals the row groups anew in each epoch."""
+        groups = self.files.catalog.groups
+        return None if self.own or any(group.fault for group in groups) else sum(group.rows for group in groups)
+
+    def describe(self, split: int, ordinal: int) -> str:
+        group = self.files.catalog.groups[split]
+        return super().describe(group.file, group.first + ordinal)
+
+    def split_order(self) -> Sequence[int]:
+        groups, places = self.files.catalog.groups, {file: place for place, file in enumerate(self.files.by_name)}
+        return sorted(range(len(groups)), key=lambda split: places[groups[split].file])
+
+    def size_left(self, split: int, state: State | None) -> int:
+        """In rows, so that ranks get about as many each, however well theirs compress."""
+        taken: int = state["row"] if state else 0
+        return self.files.catalog.groups[split].rows - taken
+
+    def open_split(self, split: int, state: State | None, scope: Scope, strided: bool) -> Cursor:
+        lanes = min(len(self.files.catalog.groups), MOST_LANES) if self.mix_seed else 1
+        return GroupRows(self.files, split, state, scope, lanes)
+
+    def steps(self) -> tuple[Step, ...]:
+        return (ToColumns(self),)
+
+
+@frozen
+class ToColumns(Step):
+    source: Parquet
+
+    def label(self) -> str:
+        return f"{self.source.label()}: make arrays"
+
+    @property
+    def work(self) -> Work:
+        return Work.NATIVE
+
+    def apply(self, chunk: Chunk, context: Context) -> Chunk:
+        assert isinstance(chunk.block, Tabular)
+        files = self.source.files
+        block, complaints = arrow.to_columns(chunk.block.table, files.fill_nulls)
+        failures = {}
+        for row, complaint in complaints.items():
+            group = files.catalog.groups[chunk.tags.item(row, SPLIT)]
+            failures[row] = Failure(files.damaged(group.file, complaint, group.first + chunk.tags.item(row, ORDINAL)))
+        return Chunk(block, chunk.tags, failures | chunk.failures)

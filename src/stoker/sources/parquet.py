@@ -1,0 +1,29 @@
+"""Reading Parquet files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from stoker.dataset import Dataset
+from stoker.errors import PipelineError
+from stoker.storage.paths import Paths, common_folder, expand, patterns_of
+
+
+def read_parquet(paths: Paths, columns: Iterable[str] | None = None, *, fill_nulls: Any = None) -> Dataset:
+    """A dict for each row. Only `columns` are read, and folders named `key=value` are columns too.
+
+    In a batch, a list is a `RaggedArray`, a list of fixed size is an array, and a struct is a dict.
+    A null is an error, unless `fill_nulls` gives one value for all columns, or a dict of them by column.
+    Row groups are what ranks share out, and what `shuffle(n)` mixes.
+    """
+    from stoker.formats import arrow
+    from stoker.formats.parquet.catalog import ParquetFiles
+    from stoker.formats.parquet.source import Parquet
+
+    arrow.pyarrow("pyarrow.parquet", "read_parquet")
+    names = [columns] if isinstance(columns, str) else list(columns) if isinstance(columns, Iterable) else columns
+    if names is not None and not (isinstance(names, list) and names and all(isinstance(n, str) for n in names)):
+        raise PipelineError(f"columns must be a list of one or more names, or None for all, but is {columns!r}.")
+    patterns = patterns_of(paths)
+    return Dataset(Parquet((), ParquetFiles.of(expand(patterns), common_folder(patterns), names, fill_nulls)))
