@@ -33,11 +33,16 @@ def decode_npz(data: bytes, name: str) -> dict[str, Array | bytes]:
     except zipfile.BadZipFile as error:
         raise damaged(name, f"it is cut short, or is no zip archive ({error}). {_AGAIN}") from None
     with archive:
-        Allowance(name, len(data)).take(sum(member.file_size for member in archive.infolist()))
+        members, end = archive.infolist(), data.rfind(b"PK\5\6")
+        # zipfile ignores the stated count, so a damaged directory would lose arrays silently.
+        stated = int.from_bytes(data[end + 10 : end + 12], "little")
+        if stated not in (len(members) & 0xFFFF, 0xFFFF):
+            raise damaged(name, f"its directory lists {len(members)} of its {stated} members. {_AGAIN}", end)
+        Allowance(name, len(data)).take(sum(member.file_size for member in members))
         return {
             member.filename.removesuffix(".npy"): _member(archive, member, name)
-            for member in archive.infolist()
-            if not member.is_dir()
+            for member in members
+            if member.file_size or not member.filename.endswith("/")
         }
 
 
@@ -48,8 +53,6 @@ def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, name: str) -> Arr
     # zipfile unpacks the other methods with no bound, whatever size is asked for.
     if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise refusal("it is compressed in a way that NumPy does not use. Save it with numpy.savez_compressed.")
-    if b"PK\1\2" in member.comment:  # zipfile would drop the entries that a damaged length swallows.
-        raise refusal(f"its entry in the archive's directory runs over the next one. {_AGAIN}")
     try:
         with archive.open(member) as file:
             data = file.read(member.file_size + 1)

@@ -1,4 +1,4 @@
-"""JSON documents, and the integers that archives hold as text."""
+"""Text, JSON documents, and the integers that archives hold as text."""
 
 from __future__ import annotations
 
@@ -12,8 +12,13 @@ from stoker.formats.text.encoding import decode_text
 _TOO_DEEP = f"its arrays and objects nest deeper than the limit of {NESTING}."
 
 
+def decode_lines(data: bytes, name: str) -> str:
+    """As Python reads a text file: every line ends in a line feed alone."""
+    return decode_text(data, name).replace("\r\n", "\n").replace("\r", "\n")
+
+
 def decode_json(data: bytes, name: str) -> Any:
-    text = decode_text(data, name)
+    text = decode_lines(data, name)
     try:
         value = json.loads(text)
     except json.JSONDecodeError as error:
@@ -41,12 +46,11 @@ def _too_deep(value: Any) -> bool:
 
 
 def decode_integer(data: bytes, name: str) -> int:
-    text = decode_text(data, name)
     try:
-        return int(text)
+        return int(data)
     except ValueError:
         raise damaged(
             name,
-            f"its extension stands for a whole number, but it holds {text[:40]!r}. "
+            f"its extension stands for a whole number, but it holds {data[:40]!r}. "
             f'To read it another way, call stoker.register_loader(".{name.rpartition(".")[2]}", fn).',
         ) from None

@@ -37,7 +37,7 @@ KINDS = (
         rb"GIF8[79]a|BM.{4}\0{4}|.{4}ftypavif",
     ),
     Kind("json", "loading.documents:decode_json", "json jsn"),
-    Kind("text", "text.encoding:decode_text", "txt text transcript"),
+    Kind("text", "loading.documents:decode_lines", "txt text transcript"),
 )
 # Only in an archive, by the convention of WebDataset. Elsewhere these extensions mean other things.
 INTEGER = Kind("integer", "loading.documents:decode_integer", "cls cls2 class count index inx id")

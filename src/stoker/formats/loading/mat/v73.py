@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import math
 from typing import Any
 
@@ -26,7 +25,8 @@ def read(data: bytes, name: str) -> dict[str, Any]:
     variables: dict[str, Any] = {}
     which = "its HDF5 container"
     try:
-        with h5py.File(io.BytesIO(data), "r") as file:
+        # Not a Python file object: HDF5 keeps some damaged files open, and would call into it after Python has ended.
+        with h5py.File(h5py.h5f.open_file_image(data), "r") as file:
             reader = _Reader(h5py, file, Allowance(name, len(data)))
             for key in list(file):
                 if not key.startswith("#"):  # #refs# and #subsystem# hold the insides of other variables.
