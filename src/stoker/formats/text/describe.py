@@ -1,0 +1,75 @@
+"""Says what a file of text holds, for `stoker inspect`."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import re
+from typing import NamedTuple
+
+from stoker.errors import DataError
+from stoker.formats.text.delimited import Delimited
+from stoker.formats.text.dialect import Dialect, Options
+from stoker.formats.text.jsonl import JsonLines
+from stoker.formats.text.kinds import spelled
+from stoker.formats.text.lines import END, stretches
+from stoker.formats.text.plain import PlainText
+from stoker.formats.text.source import Parser
+from stoker.formats.text.stream import Place, TextStream
+from stoker.storage.compression import Damaged
+from stoker.storage.files import Files
+
+_NAME = re.compile(r".*\.(\w+?)(\.(gz|zz|bz2|xz|zstd?|lz4))?", re.IGNORECASE | re.DOTALL)
+_READERS = {"csv": "read_csv", "tsv": "read_csv", "jsonl": "read_jsonl", "ndjson": "read_jsonl", "txt": "read_text"}
+_FORMATS = {"read_csv": "CSV", "read_jsonl": "JSON Lines", "read_text": "Text"}
+_CONTROLS = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
+_OBJECTS = re.compile(rb"\s*\{[^\r\n]*\}\s*(\Z|(?<=[\r\n])\{)")
+
+
+class Description(NamedTuple):
+    reader: str  # such as "read_csv"
+    format: str  # such as "CSV, gzip; cp1252, delimiter ';', decimal comma"
+    rows: int  # before any damage. They are counted, not parsed.
+    columns: dict[str, str]  # the type of each
+    damage: DataError | None
+
+
+def reader_for(files: Files, number: int = 0) -> str | None:
+    """The function that reads a file, by its extension and its first lines, or None if it is not text."""
+    name = _NAME.fullmatch(os.path.basename(files.paths[number]))
+    if reader := _READERS.get(name[1].lower() if name else ""):
+        return reader
+    try:
+        head = next(iter(TextStream(files, number, Place(), lambda: None)), b"").removeprefix(codecs.BOM_UTF8)
+    except (DataError, Damaged):
+        return None
+    return None if not head or _CONTROLS.search(head) else "read_jsonl" if _OBJECTS.match(head) else "read_text"
+
+
+def describe(path: str, reader: str | None = None) -> Description | None:
+    """None if the file is not text. It raises the DataError of a file that its reader would refuse as a whole."""
+    files = Files.of([path])
+    if (reader := reader or reader_for(files)) is None:
+        return None
+    parser: Parser = PlainText(None)
+    columns: dict[str, str] = {}
+    if reader != "read_text":
+        parser = table = (
+            Delimited.of(files, Options(), {}, None)
+            if reader == "read_csv"
+            else JsonLines.of(files, None, None, {}, None)
+        )
+        columns = {name: spelled(kind) for name, kind in table.kinds.items()}
+    origin, syntax, place = parser.begin(files, 0)
+    rows, damage = 0, None
+    for stretch in stretches(files, 0, syntax, place) if place.offset != END else ():
+        place = stretch.after
+        if place.offset == END and isinstance(error := stretch.failures[0].error, DataError):
+            damage = error
+        else:
+            rows += len(stretch.rows)
+    details = [place.encoding or "ascii"]
+    if isinstance(dialect := origin.dialect, Dialect):
+        details += [f"delimiter {syntax.delimiter!r}"] + ["decimal comma"] * (dialect.marks.decimal == ",")
+    compression = TextStream(files, 0, place, lambda: None).compression or "plain"
+    return Description(reader, f"{_FORMATS[reader]}, {compression}; {', '.join(details)}", rows, columns, damage)

@@ -1,0 +1,230 @@
+"""The cursor over the rows of one file, which leaves them as bytes for a step to parse."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stoker.errors import DataError, StokerError
+from stoker.formats.text.framing import LINE_BYTES, QUOTED_BYTES, TOO_LONG, Syntax, frame
+from stoker.formats.text.stream import PIECE_BYTES, Place, TextStream
+from stoker.plan.node import Scope
+from stoker.runtime.chunk import ORDINAL, SPLIT, Block, Chunk, Failure, Index, State, Trail, new_tags
+from stoker.runtime.cursor import Cursor
+from stoker.runtime.lifetime import Lifetime
+from stoker.runtime.ragged import Array
+from stoker.storage.compression import Damaged
+from stoker.storage.files import Files
+
+END = -1  # the offset after damage that hides the rest of a file
+_ROW_OVERHEAD = 48
+_LINE_END = re.compile(rb"\r\n|\n|\r(?=.)", re.DOTALL)
+
+
+class Origin(NamedTuple):
+    """What a step must know of the file that a row comes from."""
+
+    path: str
+    dialect: Any = None
+
+
+class Lines(Block):
+    """Rows as UTF-8 that has not been checked, without their line ends. A row's ordinal is its line number."""
+
+    def __init__(self, items: Array, sizes: Array, origins: dict[int, Origin]) -> None:
+        self.items, self.sizes, self.origins = items, sizes, origins
+
+    def take(self, index: Index) -> Block:
+        return Lines(self.items[index], self.sizes[index], self.origins)
+
+    def nbytes(self) -> int:
+        return int(self.sizes.sum()) + _ROW_OVERHEAD * len(self.sizes)
+
+    def join(self, others: Sequence[Block]) -> Block:
+        parts = [part for part in (self, *others) if isinstance(part, Lines)]
+        origins = {split: origin for part in parts for split, origin in part.origins.items()}
+        return Lines(np.concatenate([p.items for p in parts]), np.concatenate([p.sizes for p in parts]), origins)
+
+
+def line_error(path: str, line: int, what: str) -> DataError:
+    return DataError(f"{path}, line {line}: {what}", path, line - 1)
+
+
+def not_text(error: UnicodeDecodeError) -> str:
+    before = error.object[max(error.start - 20, 0) : error.start].decode(errors="ignore")
+    return (
+        f"the bytes after {before!r} are not text in the encoding of the lines before. "
+        'Mend them, or name the right encoding, as in encoding="latin-1".'
+    )
+
+
+def with_values(chunk: Chunk, values: Block, complaints: dict[int, str]) -> Chunk:
+    """A step's result for a chunk of `Lines`. Rows that had failed keep their first error."""
+    assert isinstance(chunk.block, Lines)
+    failures = {
+        row: Failure(
+            line_error(chunk.block.origins[chunk.tags.item(row, SPLIT)].path, chunk.tags.item(row, ORDINAL), why)
+        )
+        for row, why in complaints.items()
+    }
+    return Chunk(values, chunk.tags, failures | chunk.failures)
+
+
+class Stretch(NamedTuple):
+    """Consecutive rows of a file."""
+
+    rows: list[bytes]
+    offsets: Array
+    lines: Array
+    failures: dict[int, Failure]
+    after: Place
+
+
+def failed_stretch(error: DataError, at: Place, after: Place | None = None) -> Stretch:
+    """One failed row. With nothing `after` it, it stands for the rest of the file."""
+    failure = Failure(error, counts=after is not None)
+    return Stretch([b""], np.array([at.offset]), np.array([at.line]), {0: failure}, after or at._replace(offset=END))
+
+
+def stretches(
+    files: Files,
+    number: int,
+    syntax: Syntax,
+    at: Place,
+    check: Callable[[], None] = lambda: None,
+    holding: Callable[[int], None] = lambda size: None,
+) -> Iterator[Stretch]:
+    """The rows from a place on. `holding` hears how many bytes are about to be cut into rows."""
+    path, stream = files.paths[number], TextStream(files, number, at, check)
+    pieces, data, final = iter(stream), b"", False
+    damage: DataError | Damaged | None = None
+    while not final and not damage:
+        # Doubling what is left over keeps the scans of a long row linear in all.
+        parts, wanted = [data], max(min(len(data), QUOTED_BYTES), 1)
+        try:
+            while wanted > 0:
+                check()
+                parts.append(next(pieces))
+                wanted -= len(parts[-1])
+        except StopIteration:
+            final = True
+        except (DataError, Damaged) as error:
+            damage = error
+        holding(sum(map(len, parts)))
+        data, at = b"".join(parts), at._replace(encoding=stream.encoding)
+        del parts
+        if at.offset == 0 and data.startswith(codecs.BOM_UTF8):
+            data, at = data[3:], at._replace(offset=3)
+        found = frame(data, syntax, final)
+        after = Place(at.offset + found.used_bytes, at.line + found.used_lines, at.encoding)
+        if len(found.starts):
+            lines = found.lines + at.line
+            failures = {row: Failure(line_error(path, lines.item(row), why)) for row, why in found.faults.items()}
+            yield Stretch(found.rows(data), found.starts + at.offset, lines, failures, after)
+        data, at = data[found.used_bytes :], after
+        if len(data) > LINE_BYTES + 1 and not damage:
+            size, data, damage = _pass_line(data, pieces, check)
+            after = Place(at.offset + size, at.line + 1, stream.encoding)
+            yield failed_stretch(line_error(path, at.line, TOO_LONG), at, after)
+            at = after
+    if isinstance(damage, Damaged):
+        what = f"its {stream.compression} data cannot be read from here on: {damage}. Fetch or write the file again."
+        damage = line_error(path, at.line, what)
+    if damage:
+        yield failed_stretch(damage, at)
+
+
+def _pass_line(data: bytes, pieces: Iterator[bytes], check: Callable[[], None]) -> tuple[int, bytes, Any]:
+    """Drops a line as it goes by. Gives its size, what follows it, and any damage."""
+    size = 0
+    while not (end := _LINE_END.search(data) if b"\n" in data or b"\r" in data else None):
+        check()
+        size, data = size + len(data) - 1, data[-1:]
+        try:
+            data += next(pieces)
+        except StopIteration:
+            return size + 1, b"", None
+        except (DataError, Damaged) as error:
+            return size + 1, b"", error
+    return size + end.end(), data[end.end() :], None
+
+
+class LineCursor(Cursor):
+    """A mark counts the rows of the file. `begin` gives its origin, its syntax and the place of its first row."""
+
+    def __init__(
+        self,
+        files: Files,
+        number: int,
+        begin: Callable[[], tuple[Origin, Syntax, Place]],
+        state: State | None,
+        scope: Scope,
+    ) -> None:
+        self._files, self._number, self._lap = files, number, scope.lap
+        self._row: int = state["row"] if state else 0
+        self._origin = Origin(files.paths[number])
+        self._lifetime = Lifetime(scope.lifetime)
+        self._account = scope.resources.ledger.account(self._lifetime)
+        self._chunk_bytes = scope.resources.ledger.chunk_bytes
+        self._stretches = self._read(begin, state and Place(state["offset"], state["line"], state["encoding"]))
+        self._ready: list[Chunk] = []
+        self._error: StokerError | None = None  # raised once the rows before it have gone
+
+    def _read(self, begin: Callable[[], tuple[Origin, Syntax, Place]], saved: Any) -> Iterator[Stretch]:
+        if saved and saved.offset == END:
+            return
+        try:
+            self._origin, syntax, first = begin()
+        except DataError as error:
+            yield failed_stretch(error, Place())
+            return
+        if first.offset != END:
+            yield from stretches(self._files, self._number, syntax, saved or first, self._lifetime.check, self._hold)
+
+    def _hold(self, size: int) -> None:
+        # The text, and its rows. An ordinary piece is charged even where it does not fit, as a chunk is.
+        if size > 4 * PIECE_BYTES:
+            self._account.require(2 * size, f"A row of {self._origin.path}", "split or mend its longest rows")
+        else:
+            self._account.require(0, "", "")
+            self._account.adjust(2 * size)
+
+    def _next(self, most: int) -> Chunk | None:
+        ready = self._ready
+        rows, size = sum(map(len, ready)), sum(chunk.nbytes() for chunk in ready)
+        try:
+            while rows < most and (size < self._chunk_bytes or not rows) and (found := next(self._stretches, None)):
+                ready.append(self._chunk(found))
+                rows, size = rows + len(ready[-1]), size + ready[-1].nbytes()
+        except StokerError as error:
+            self._error = error
+        if not ready:
+            self._lifetime.stop()
+            if self._error:
+                raise self._error
+            return None
+        chunk = Chunk.join(ready)
+        self._ready = [chunk.take(slice(most, None))] if rows > most else []
+        return chunk.take(slice(most)) if rows > most else chunk
+
+    def _chunk(self, stretch: Stretch) -> Chunk:
+        count, first = len(stretch.rows), self._row
+        self._row += count
+        tags = new_tags(count, self._number, first, self._lap)
+        tags[:, ORDINAL] = stretch.lines
+        items, sizes = np.fromiter(stretch.rows, object, count), np.fromiter(map(len, stretch.rows), np.int64, count)
+        trail = _trail(first, stretch.offsets, stretch.lines, stretch.after)
+        return Chunk(Lines(items, sizes, {self._number: self._origin}), tags, stretch.failures, trail)
+
+
+def _trail(first: int, offsets: Array, lines: Array, after: Place) -> Trail:
+    def trail(mark: int) -> State:
+        row = mark - first
+        place = after if row == len(offsets) else Place(offsets.item(row), lines.item(row), after.encoding)
+        return {"row": mark, **place._asdict()}
+
+    return trail
