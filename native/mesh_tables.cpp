@@ -157,10 +157,11 @@ Table read_table(Rows& rows, const Element& element, int64_t vertex_count) {
     const size_t most = std::min(element.count, rows.left() / Rows::least_bytes(property.type));
     if (property.role == Role::scalar) {
       ++scalars;
-    } else if (table.lists.emplace_back(); property.role == Role::polygon) {
-      table.lists.back().triangles.reserve(3 * std::min(most, rows.left() / 4));
-      table.lists.back().lengths.reserve(most);
+      continue;
     }
+    List& list = table.lists.emplace_back();
+    if (property.role == Role::polygon) list.triangles.reserve(3 * std::min(most, rows.left() / 4));
+    if (property.role != Role::list) list.lengths.reserve(most);
   }
   if (element.properties.empty()) return table;
   table.scalars.reserve(scalars ? scalars * std::min(element.count, rows.left() / scalars) : 0);

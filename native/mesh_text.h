@@ -68,6 +68,16 @@ class MeshText {
 
   // The next word of the line. Some writers print every number as a float, so "3.0" will do.
   int64_t whole() {
+    // Most are indices of a few digits, with one space before them and a space or a line break after.
+    if (left() > 8) {
+      const uint8_t* first = at_;
+      if (*first == ' ') ++first;
+      const Digits run = digits_at(first);
+      if (run.count - 1 < 7 && (first[run.count] == ' ' || is_break(first[run.count]))) {
+        at_ = first + run.count;
+        return run.value();
+      }
+    }
     if (!more()) fail(Flaw::too_few);
     const uint8_t* first = at_;
     if (int64_t value; integer(value) && at_word_end()) return value;
@@ -119,23 +129,37 @@ class MeshText {
     return byte == '-';
   }
 
+  // The digits that eight bytes start with. A loop would mispredict its end whenever the lengths of numbers vary.
+  struct Digits {
+    uint64_t bytes;
+    unsigned count;
+
+    // Of one digit or more.
+    uint32_t value() const {
+      uint64_t sums = bytes << (64 - 8 * count);
+      sums = (sums * 10 + (sums >> 8)) & 0x00FF00FF00FF00FF;
+      sums = (sums * 100 + (sums >> 16)) & 0x0000FFFF0000FFFF;
+      return uint32_t(sums * 10000 + (sums >> 32));
+    }
+  };
+
+  static Digits digits_at(const uint8_t* first) {
+    constexpr uint64_t kEach = 0x0101010101010101;
+    const uint64_t bytes = load<uint64_t>(first) ^ '0' * kEach;
+    const uint64_t others = ((bytes + 0x76 * kEach) | bytes) & 0x80 * kEach;
+    return {bytes, others ? unsigned(__builtin_ctzll(others)) / 8 : 8};
+  }
+
   // Returns how many there were. Past 19, `value` is of no use.
   size_t append_digits(uint64_t& value) {
     static constexpr uint64_t kScales[] = {1, 10, 100, 1000, 10000, 100000, 1000000, 10000000, 100000000};
-    constexpr uint64_t kEach = 0x0101010101010101;
     const uint8_t* first = at_;
-    // Eight at a time, since a loop over digits mispredicts its end whenever the lengths of numbers vary.
     while (left() >= 8) {
-      uint64_t eight = load<uint64_t>(at_) ^ '0' * kEach;
-      const uint64_t others = ((eight + 0x76 * kEach) | eight) & 0x80 * kEach;
-      const unsigned count = others ? __builtin_ctzll(others) / 8 : 8;
-      if (count == 0) break;
-      eight <<= 64 - 8 * count;
-      eight = (eight * 10 + (eight >> 8)) & 0x00FF00FF00FF00FF;
-      eight = (eight * 100 + (eight >> 16)) & 0x0000FFFF0000FFFF;
-      value = value * kScales[count] + uint32_t(eight * 10000 + (eight >> 32));
-      at_ += count;
-      if (count < 8) return at_ - first;
+      const Digits run = digits_at(at_);
+      if (run.count == 0) break;
+      value = value * kScales[run.count] + run.value();
+      at_ += run.count;
+      if (run.count < 8) return at_ - first;
     }
     for (; at_ < end_ && *at_ >= '0' && *at_ <= '9'; ++at_) value = value * 10 + (*at_ - '0');
     return at_ - first;

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import struct
 from collections.abc import Sequence
@@ -17,7 +18,8 @@ MOST_ROWS = 2**31 - 1
 MOST_PROPERTIES = 4096
 HEADER_BYTES = 1 << 20
 
-_SAMPLE_BYTES = 64
+_SAMPLE_BYTES = 16
+_DIGITS_ALIKE = bytes.maketrans(b"123456789", b"0" * 9)
 _SHOWN_BYTES = 60
 
 Property = tuple[Role, str, str]  # with the struct letters of its numbers, and of its length if it has one
@@ -37,6 +39,12 @@ _FLAWS = {
 }
 
 
+@functools.lru_cache(1024)
+def _encoding_of(start: bytes) -> str:
+    """Detection holds the GIL for half as long as parsing takes, and but for their digits most meshes start alike."""
+    return detect_encoding(start, "")
+
+
 class Element(NamedTuple):
     name: str
     rows: int
@@ -51,8 +59,11 @@ class Body(NamedTuple):
     @staticmethod
     def of_text(data: bytes, name: str) -> Body:
         """Only comments and names go beyond ASCII, so the start of a file tells enough about its encoding."""
-        text = data.decode(detect_encoding(data[:_SAMPLE_BYTES], name), "replace")
-        return Body(text.encode(), name, Encoding.TEXT)
+        try:
+            encoding = _encoding_of(data[:_SAMPLE_BYTES].translate(_DIGITS_ALIKE))
+        except DataError:
+            raise DataError(f"{name}: it starts with {data[:16]!r}, as no mesh does. Check the file.", name) from None
+        return Body(data.decode(encoding, "replace").encode(), name, Encoding.TEXT)
 
     def tables(self, start: int, elements: Sequence[Element], vertices: int) -> tuple[list[Table], int]:
         """A table for each element, and the offset of whatever follows them."""

@@ -21,6 +21,7 @@ _BINARY = re.compile(rb"(?:\s|#[^\r\n]*+)*+" + _KEYWORD.pattern + rb"[ \t]+BINAR
 _LINE = re.compile(rb"(?:\s|#[^\r\n]*+)*+([^\r\n#]+)")
 _COUNT = re.compile(rb"[+-]?\d{1,30}")
 
+_NO_COUNTS = "it ends before the counts of its vertices and faces. Copy or export it again."
 _POLYGON, _COLOR = (Role.POLYGON, "i", "i"), (Role.COLOR, "f", "i")
 
 
@@ -78,7 +79,8 @@ def _read_text(body: Body) -> dict[str, Array]:
 
 def _header(body: Body) -> tuple[bytes, list[int], int, int]:
     """The keyword's prefix, the counts, where the vertices start, and how many numbers the first has."""
-    flags, counts, start = None, [], 0
+    counts: list[int] = []
+    flags, start = None, 0
     for line in _lines(body.data):
         text = line[1]
         if flags is None:
@@ -99,7 +101,7 @@ def _header(body: Body) -> tuple[bytes, list[int], int, int]:
     if len(body.data) > HEADER_BYTES:
         raise body.error(f"it has no vertex within {HEADER_BYTES:,} bytes, which is the limit for a header.")
     if flags is None or len(counts) < 2 + (b"n" in flags):
-        raise body.error("it ends before the counts of its vertices and faces. Copy or export it again.")
+        raise body.error(_NO_COUNTS)
     return flags, counts, start, 0
 
 
@@ -120,32 +122,42 @@ def _after_edges(body: Body, start: int, edges: int) -> int:
 
 
 def _read_binary(data: bytes, name: str, flags: bytes, start: int) -> dict[str, Array]:
-    """Geomview writes big-endian numbers and a colour for each face. OpenMesh and PMP write little-endian ones and
-    no colour. Nothing says which, so the layout is the one that accounts for the whole file."""
-    layout = f"{3 + (b'n' in flags)}I"
-    end = start + struct.calcsize(f"={layout}")
+    """Geomview writes big-endian numbers and a colour for each face, and PMP little-endian ones and no colour.
+
+    Nothing says which, so the layout is the one that accounts for the whole file.
+    """
+    letters = f"{3 + (b'n' in flags)}I"
+    end = start + struct.calcsize(f"={letters}")
     if end > len(data):
-        raise DataError(f"{name}: it ends before the counts of its vertices and faces. Copy or export it again.", name)
-    orders = [
-        (struct.unpack_from(f">{layout}", data, start), Encoding.BIG_ENDIAN, ([_POLYGON, _COLOR], [_POLYGON])),
-        (struct.unpack_from(f"<{layout}", data, start), Encoding.LITTLE_ENDIAN, ([_POLYGON], [_POLYGON, _COLOR])),
+        raise DataError(f"{name}: {_NO_COUNTS}", name)
+    layouts = [
+        (struct.unpack_from(order + letters, data, start), encoding, colored)
+        for order, encoding in ((">", Encoding.BIG_ENDIAN), ("<", Encoding.LITTLE_ENDIAN))
+        for colored in (order == ">", order == "<")
     ]
     errors = []
-    for counts, encoding, face_layouts in sorted(orders, key=lambda order: sum(order[0])):  # the likelier first
-        body, (*dimensions, vertices, faces, _) = Body(data, name, encoding), counts
-        for face in face_layouts:
-            try:
-                columns = _Columns.of(body, flags, dimensions[0] if dimensions else 3)
-                vertex = [(Role.SCALAR, "f", "f")] * sum(columns)
-                tables, last = body.tables(
-                    end, [Element("vertex", vertices, vertex), Element("face", faces, face)], vertices
-                )
-                body.check_end(last)
-            except DataError as error:
-                errors.append(error)
-            else:
-                return _mesh(columns, *tables)
+    for counts, encoding, colored in sorted(layouts, key=lambda layout: sum(layout[0])):  # the likelier order first
+        try:
+            return _read_layout(Body(data, name, encoding), flags, counts, end, colored=colored)
+        except DataError as error:
+            errors.append(error.with_traceback(None))
     raise max(errors, key=lambda error: error.offset or 0)  # that of the layout which got furthest
+
+
+def _read_layout(body: Body, flags: bytes, counts: tuple[int, ...], start: int, *, colored: bool) -> dict[str, Array]:
+    *dimensions, vertices, faces, _ = counts
+    columns = _Columns.of(body, flags, dimensions[0] if dimensions else 3)
+    elements = [
+        Element("vertex", vertices, [(Role.SCALAR, "f", "f")] * sum(columns)),
+        Element("face", faces, [_POLYGON, _COLOR] if colored else [_POLYGON]),
+    ]
+    (vertex, face), end = body.tables(start, elements, vertices)
+    body.check_end(end)
+    _, triangles_each = face[1][0]
+    # Or half of a file with empty colours would pass for a whole one with empty polygons.
+    if not colored and not triangles_each.all():
+        raise body.error("a face has fewer than three vertices. Copy or export it again.")
+    return _mesh(columns, vertex, face)
 
 
 def _mesh(columns: _Columns, vertex: Table, face: Table) -> dict[str, Array]:
