@@ -25,6 +25,7 @@ from stoker.formats.tfrecord.framing import OFFSET, Spans, open_frames
 from stoker.runtime.ragged import Array
 from stoker.storage.atomic import replacing
 from stoker.storage.cache_folder import cache_folder
+from stoker.storage.files import Files
 
 MAGIC = b"STOKERIX"
 VERSION = 1
@@ -47,12 +48,12 @@ class _Entry(NamedTuple):
     stored_at: int = _HEADER.size
 
 
-def serialised(offsets: Array, stamp: tuple[int, ...]) -> tuple[_Entry, bytes]:
+def serialised(offsets: Array, stamp: tuple[int, ...], magic: bytes = MAGIC) -> tuple[_Entry, bytes]:
     """The index of a file whose records start at these offsets, the last of which is its size."""
     sizes = np.diff(offsets)
     stride = int(sizes[0]) if (sizes == sizes[0]).all() else 0
     body = b"" if stride else _pages(offsets)
-    fields = (MAGIC, VERSION, zlib.crc32(body), len(sizes), stride, *stamp)
+    fields = (magic, VERSION, zlib.crc32(body), len(sizes), stride, *stamp)
     header = _HEADER.pack(*fields, _native.crc32c(_HEADER.pack(*fields, 0)[:-8]))
     return _Entry(len(sizes), int(offsets[-1]), stride, body or None), header + body
 
@@ -66,7 +67,11 @@ def _pages(offsets: Array) -> bytes:
 
 
 class RecordIndex:
-    def __init__(self, files: RecordFiles, folder: str | None, check: Callable[[], None]) -> None:
+    """Another format whose records lie end to end gives its own `magic` and `_starts`."""
+
+    magic = MAGIC
+
+    def __init__(self, files: Files, folder: str | None, check: Callable[[], None]) -> None:
         self._files, self._folder = files, folder
         self._home = folder or cache_folder("indexes")
         self._room = IN_MEMORY_BYTES
@@ -138,7 +143,7 @@ class RecordIndex:
             with open(path, "rb", buffering=0) as file:
                 header = file.read(_HEADER.size)
                 magic, version, offsets_crc, count, stride, *saved, crc = _HEADER.unpack(header)
-                if (magic, version, tuple(saved), crc) != (MAGIC, VERSION, stamp, _native.crc32c(header[:-8])):
+                if (magic, version, tuple(saved), crc) != (self.magic, VERSION, stamp, _native.crc32c(header[:-8])):
                     return None
                 if stride:
                     return _Entry(count, size, stride)
@@ -152,7 +157,9 @@ class RecordIndex:
         except (OSError, struct.error):
             return None
 
-    def _build(self, number: int, path: str, stamp: tuple[int, ...], size: int, check: Callable[[], None]) -> _Entry:
+    def _starts(self, number: int, check: Callable[[], None]) -> Array:
+        """Where each record of a file starts. The first starts at 0."""
+        assert isinstance(self._files, RecordFiles)
         if compression := self._files.compression(number):
             raise PipelineError(
                 f"Random access needs plain files, but {self._files.paths[number]} is compressed with "
@@ -162,8 +169,13 @@ class RecordIndex:
         while chunk := frames.read(1 << 14):
             assert isinstance(chunk.block, Spans)
             starts.append(chunk.block.spans[:, OFFSET].copy())
-        offsets = np.concatenate([*starts, [size]])
-        entry, data = serialised(offsets, stamp)
+        return np.concatenate(starts)
+
+    def _build(self, number: int, path: str, stamp: tuple[int, ...], size: int, check: Callable[[], None]) -> _Entry:
+        starts = self._starts(number, check)
+        if not len(starts):
+            return _Entry(0, 0)
+        entry, data = serialised(np.append(starts, size), stamp, self.magic)
         self._save(path, data)
         return self._load(path, stamp, size) or entry
 

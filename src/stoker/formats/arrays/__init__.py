@@ -1,0 +1,1 @@
+"""Files that hold whole arrays, whose rows are read by position."""

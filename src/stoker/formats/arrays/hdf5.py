@@ -1,0 +1,227 @@
+"""The node of `read_hdf5`. A contiguous dataset is mapped, and any other is read through h5py, chunk by chunk."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stoker.errors import PipelineError
+from stoker.extras import need
+from stoker.formats.arrays.mapped import Flat, copy_rows, usable
+from stoker.formats.arrays.source import MOST_ROW_BYTES, ArrayFiles, ArraySource, Contents, oversized
+from stoker.runtime import memory, nests, ragged
+from stoker.runtime.chunk import ORDINAL, Chunk, Columns, Failure
+from stoker.runtime.frozen import frozen
+from stoker.runtime.ragged import Array
+from stoker.runtime.run import Context
+from stoker.storage.files import Files, Version
+
+_READ_BYTES = 1 << 20  # Neighbouring rows are read in one call up to this size.
+_GAP_BYTES = 32 << 10  # Reading past so much costs less than another call.
+ERRORS = (OSError, RuntimeError, ValueError, KeyError, TypeError, OverflowError)  # h5py raises all of them for damage
+
+
+def h5py() -> Any:
+    return need("h5py", "hdf5", "Reading HDF5")
+
+
+def opened(files: Files, number: int) -> Any:
+    # With no cache, HDF5 reads only the wanted part of a plain chunk. Compressed ones are kept by `Kept`.
+    return h5py().File(files.local(number), "r", rdcc_nbytes=0)
+
+
+def datasets_in(file: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    file.visititems(lambda name, item: found.update({name: item}) if isinstance(item, h5py().Dataset) else None)
+    return found
+
+
+class _Stored(NamedTuple):
+    """A dataset that h5py must read."""
+
+    key: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    band: int  # the rows of a chunk if they can be read only together, or else 1
+    items: np.dtype[Any] | None  # of rows that differ in length
+
+    @property
+    def row_bytes(self) -> int:
+        return max(math.prod(self.shape[1:]) * (256 if self.dtype.hasobject else self.dtype.itemsize), 1)
+
+
+class Hdf5Files(ArrayFiles):
+    def __init__(self, paths: Sequence[str], versions: Sequence[Version], keys: dict[str, str]) -> None:
+        super().__init__(paths, versions)
+        self.keys = keys  # the path of a dataset, by its name in an element
+
+    def options(self) -> tuple[Any, ...]:
+        return (self.keys,)
+
+    @functools.cached_property
+    def contents(self) -> list[Contents]:
+        """A key that suits no file is the caller's mistake, which `ignore_errors` must not turn into no data."""
+        contents = [self.survey(number) for number in range(len(self.paths))]
+        if all(found.form is PipelineError for found in contents) and (fault := contents[0].fault):
+            raise PipelineError(f"{self.paths[0]}: {fault[0]}")
+        return contents
+
+    def survey(self, number: int) -> Contents:
+        try:
+            with opened(self, number) as file:
+                datasets = {key: file.get(key) for key in self.keys.values()}
+                for key, dataset in datasets.items():
+                    if not isinstance(dataset, h5py().Dataset) or not dataset.shape:
+                        names = [name for name, other in datasets_in(file).items() if other.shape]
+                        what = f'it has no dataset "{key}" with rows. Choose keys from {names[:50]}.'
+                        return Contents(0, PipelineError, (what, None))
+                    if why := refusal(dataset):
+                        return Contents(0, None, (f'dataset "{key}" {why}', None))
+                rows = {key: dataset.shape[0] for key, dataset in datasets.items()}
+                if len(set(rows.values())) > 1:
+                    what = f"its datasets differ in their number of rows: {rows}. Choose keys that have as many each."
+                    return Contents(0, None, (what, None))
+                forms = [_form(key, datasets[key], file, self.versions[number].size) for key in self.keys.values()]
+                return Contents(max(rows.values()), forms)
+        except ERRORS as error:
+            self.blame(number, error)
+            return Contents(0, None, (f"it is not a sound HDF5 file ({error}). Copy or write it again.", None))
+
+    def rows(self, number: int, tags: Array, context: Context) -> Chunk:
+        rows, failures, leaves = tags[:, ORDINAL].copy(), dict[int, Failure](), []
+        with contextlib.ExitStack() as stack:
+            file = functools.cache(lambda: stack.enter_context(opened(self, number)))
+            dataset = functools.cache(lambda key: file()[key])
+            for form in self.contents[number].form:
+                if isinstance(form, Flat):
+                    leaves.append(copy_rows(self, number, form, rows, context))
+                else:
+                    leaves.append(self._read(number, form, dataset, rows, failures, context))
+        self.local(number)
+        return Chunk(Columns(nests.Layout.of_dict(list(self.keys)), leaves), tags, failures)
+
+    def _read(
+        self,
+        number: int,
+        form: _Stored,
+        dataset: Callable[[str], Any],
+        rows: Array,
+        failures: dict[int, Failure],
+        context: Context,
+    ) -> Any:
+        out, kept = memory.empty(context.pool, (len(rows), *form.shape[1:]), form.dtype), self.kept
+
+        def read(start: int, stop: int) -> Array:
+            array: Array = dataset(form.key)[start:stop]
+            return array
+
+        room = kept.room // len(self.keys) // 2 if kept else _READ_BYTES
+        work = list(_stretches(form, rows, room))
+        while work:
+            context.lifetime.check()
+            start, stop, places = work.pop()
+            try:
+                if kept and form.band > 1:
+                    block = kept.slab(
+                        (number, form.key, start, stop), len(places), functools.partial(read, start, stop)
+                    )
+                else:
+                    block = read(start, stop)
+                out[places] = block[rows[places] - start]
+            except ERRORS as error:
+                self.blame(number, error)
+                if form.band == 1 and stop - start > 1:  # Only the rows that are to blame fail.
+                    work += [(row, row + 1, places[rows[places] == row]) for row in np.unique(rows[places]).tolist()]
+                    continue
+                out[places] = np.zeros((), form.dtype)
+                what = f'dataset "{form.key}" cannot be read ({error}). {_advice(error)}'
+                offset = _chunk_offset(dataset, form, start)
+                for place in places.tolist():
+                    failures.setdefault(place, Failure(self.damaged(number, int(rows[place]), what, offset)))
+        if form.items is None:
+            return usable(out)
+        if out.ndim > 1:  # A kept slab still holds these arrays.
+            return np.frompyfunc(nests.snapshot, 1, 1)(out)
+        return ragged.from_rows([usable(row if np.ndim(row) else np.empty(0, form.items)) for row in out])
+
+
+@frozen
+class Hdf5(ArraySource):
+    files: Hdf5Files
+
+    call = "read_hdf5"
+
+    @functools.cached_property
+    def _is_mapped(self) -> bool:
+        return all(isinstance(form, Flat) for found in self.files.contents if found.rows for form in found.form)
+
+    @property
+    def movable(self) -> bool:
+        """h5py has one lock for the whole process, so threads never decompress in parallel."""
+        return not self._is_mapped
+
+
+def refusal(dataset: Any) -> str | None:
+    if dataset.external:
+        return "lies in raw files outside this one, which are never opened. Copy it in, as h5repack does."
+    if h5py().check_ref_dtype(dataset.dtype):
+        return "holds references, which mean nothing outside the file. For MATLAB's cells, use stoker.load."
+    if math.prod(dataset.chunks or ()) * dataset.dtype.itemsize > MOST_ROW_BYTES:
+        return f"has chunks of shape {dataset.chunks}, and the limit is 1 GiB for one. Write it in smaller chunks."
+    return oversized(dataset.shape, math.prod(dataset.shape[1:]) * dataset.dtype.itemsize)
+
+
+def _form(key: str, dataset: Any, file: Any, file_size: int) -> Flat | _Stored:
+    shape, dtype = (*dataset.shape, *dataset.dtype.shape), dataset.dtype.base
+    # HDF5 has numbers that NumPy lacks, such as those of 12 bits, which only the library can convert.
+    if dtype.kind in "biufc" and dataset.id.get_type() == h5py().h5t.py_create(dataset.dtype, logical=True):
+        offset = dataset.id.get_offset() if dataset.id.get_storage_size() and not dataset.is_virtual else None
+        # A link may have led into another file.
+        if offset and dataset.id.fileno == file.id.fileno and offset + dataset.nbytes <= file_size:
+            return Flat(offset, shape, np.dtype(dtype.str))
+    filtered = dataset.chunks and dataset.id.get_create_plist().get_nfilters()
+    items = h5py().check_vlen_dtype(dtype)
+    return _Stored(key, shape, dtype, dataset.chunks[0] if filtered else 1, None if items in (str, bytes) else items)
+
+
+def _stretches(form: _Stored, rows: Array, room: int) -> Iterator[tuple[int, int, Array]]:
+    """What to read, from start to stop, and the places in `rows` that it serves.
+
+    A band of compressed chunks is read whole if it fits in `room`, and otherwise in equal parts that do.
+    """
+    order = np.argsort(rows, kind="stable")
+    rising = rows[order]
+    if form.band > 1:
+        span = min(max(room // form.row_bytes, 1), form.band)
+        starts = rising - rising % form.band % span
+        stops = np.minimum(np.minimum(starts + span, rising - rising % form.band + form.band), form.shape[0])
+        cuts = np.diff(starts) > 0
+    else:
+        starts, stops = rising, rising + 1
+        cuts = np.diff(rising) > _GAP_BYTES // form.row_bytes + 1
+        cuts |= np.diff(rising // max(_READ_BYTES // form.row_bytes, 1)) > 0
+    for first, end in pairwise([0, *(np.flatnonzero(cuts) + 1).tolist(), len(rows)]):
+        yield int(starts[first]), int(stops[end - 1]), order[first:end]
+
+
+def _advice(error: Exception) -> str:
+    if "plugin" in str(error) or "not registered" in str(error):
+        return "It needs a compression filter that h5py lacks. Install hdf5plugin, and import it first."
+    return "Copy or write the file again."
+
+
+def _chunk_offset(dataset: Callable[[str], Any], form: _Stored, row: int) -> int | None:
+    """Where the first chunk that holds this row starts, if that can still be told."""
+    try:
+        found = dataset(form.key)
+        corner = (row - row % found.chunks[0], *[0] * (found.ndim - 1))
+        offset: int | None = found.id.get_chunk_info_by_coord(corner).byte_offset
+    except ERRORS:
+        return None
+    return offset

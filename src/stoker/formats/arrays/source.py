@@ -1,0 +1,106 @@
+"""The base of the sources whose files each hold a known number of rows."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stoker.errors import DataError
+from stoker.formats.arrays.kept import Kept
+from stoker.formats.streams import FileSource
+from stoker.plan.node import Scope
+from stoker.runtime import ragged
+from stoker.runtime.chunk import ORDINAL, SPLIT, Chunk, Failure, Rows, gather_by
+from stoker.runtime.frozen import frozen
+from stoker.runtime.ragged import Array
+from stoker.runtime.run import Context
+from stoker.storage.files import Files
+
+MOST_ROWS = 1 << 40
+MOST_ROW_BYTES = 1 << 30
+
+
+class Contents(NamedTuple):
+    rows: int  # those that can be read
+    form: Any = None  # what the format needs to read them
+    fault: tuple[str, int | None] | None = None  # what is wrong after them, and at which byte; it is one more row
+
+
+class ArrayFiles(Files):
+    kept: Kept | None = None  # during a pass
+
+    def survey(self, number: int) -> Contents:
+        raise NotImplementedError
+
+    def rows(self, number: int, tags: Array, context: Context) -> Chunk:
+        """The rows of one file, whose numbers are in the ORDINAL column."""
+        raise NotImplementedError
+
+    @functools.cached_property
+    def contents(self) -> list[Contents]:
+        return [self.survey(number) for number in range(len(self.paths))]
+
+    @functools.cached_property
+    def firsts(self) -> Array:
+        """The position of each file's first row, and then the count of all."""
+        return ragged.offsets_of([found.rows + bool(found.fault) for found in self.contents])
+
+    def damaged(self, number: int, row: int, what: str, offset: int | None) -> DataError:
+        path, whole = self.paths[number], not self.contents[number].rows
+        place = ("" if whole else f", row {row}") + ("" if offset is None else f" (byte {offset})")
+        return DataError(f"{path}{place}: {what}", path, None if whole else row, offset)
+
+
+@frozen
+class ArraySource(FileSource):
+    files: ArrayFiles
+
+    def length(self) -> int | None:
+        return int(self.files.firsts[-1])
+
+    def obstacle(self) -> str | None:
+        return None
+
+    @property
+    def gathers(self) -> bool:
+        return True
+
+    def prepare(self, scope: Scope) -> None:
+        files = self.files
+        kept = files.kept = Kept(scope.resources.ledger, scope.lifetime)
+
+        def forget() -> None:
+            if files.kept is kept:
+                files.kept = None
+
+        scope.lifetime.on_stop(forget)
+
+    def gather(self, tags: Array, context: Context) -> Chunk:
+        firsts = self.files.firsts
+        numbers = np.searchsorted(firsts, tags[:, ORDINAL], "right") - 1
+        tags[:, SPLIT] = numbers
+        tags[:, ORDINAL] -= firsts[numbers]
+        # A file's fault counts as an owner of its own.
+        sound = self._sound_rows
+        return gather_by(2 * numbers + (tags[:, ORDINAL] == sound[numbers]), tags, functools.partial(self._of, context))
+
+    @functools.cached_property
+    def _sound_rows(self) -> Array:
+        return np.array([found.rows for found in self.files.contents])
+
+    def _of(self, context: Context, owner: int, tags: Array) -> Chunk:
+        number, failed = divmod(owner, 2)
+        if not failed:
+            return self.files.rows(number, tags, context)
+        rows, _, fault = self.files.contents[number]
+        assert fault
+        failures = {row: Failure(self.files.damaged(number, rows, *fault)) for row in range(len(tags))}
+        return Chunk(Rows([None] * len(tags)), tags, failures)
+
+
+def oversized(shape: tuple[int, ...], row_bytes: int) -> str | None:
+    if shape[0] > MOST_ROWS or row_bytes > MOST_ROW_BYTES:
+        return f"has shape {shape}, and the limits are 2**40 rows and 1 GiB for a row. Give it shorter rows or fewer."
+    return None

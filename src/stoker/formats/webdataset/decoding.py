@@ -1,0 +1,56 @@
+"""Turns a sample's members into values."""
+
+from __future__ import annotations
+
+from typing import Any, BinaryIO
+
+from stoker.errors import DataError
+from stoker.extras import need
+from stoker.formats.loading import registry
+from stoker.formats.webdataset.samples import Sample
+from stoker.runtime.frozen import frozen
+from stoker.storage.files import Files
+
+
+@frozen
+class Decoder:
+    extensions: frozenset[str] | None  # those to decode, or None for all
+    loaders: registry.Loaders
+
+    @staticmethod
+    def of(extensions: frozenset[str] | None) -> Decoder:
+        return Decoder(extensions, dict.fromkeys(("mp", "msg", "msgpack"), _message_pack) | registry.registered())
+
+    def element(self, files: Files, sample: Sample, record: int) -> dict[str, Any]:
+        path, parts = files.paths[sample.file], sample.parts
+        # One read for all of them, unless something large that is no part of the sample lies between.
+        first, span = parts[0].offset, parts[-1].offset + parts[-1].size - parts[0].offset
+        at_once = parts[0].data is None and span < sample.nbytes + (1 << 20)
+        whole = files.read(sample.file, first, span) if at_once else None
+        element: dict[str, Any] = {"__key__": sample.key}
+        for extension, offset, size, data in parts:
+            if data is None:
+                at = offset - first
+                data = files.read(sample.file, offset, size) if whole is None else whole[at : at + size]
+            if self.extensions is not None and extension not in self.extensions:
+                element[extension] = data
+                continue
+            name = f"{sample.key}.{extension}"
+            try:
+                element[extension] = registry.decode(data, name, self.loaders, member=True)
+            except DataError as error:
+                what = str(error) if error.path else f"{name}: {error}"
+                raise damaged(path, record, offset, f"member {what}") from error.__cause__
+        return element
+
+
+def damaged(path: str, record: int, offset: int, what: str) -> DataError:
+    return DataError(f"{path}, sample {record} (byte {offset} of the tar): {what}", path, record, offset)
+
+
+def _message_pack(file: BinaryIO) -> Any:
+    msgpack = need("msgpack", "webdataset", "Decoding MessagePack members")
+    try:
+        return msgpack.unpackb(file.read(), strict_map_key=False)
+    except (ValueError, TypeError) as error:
+        raise DataError(f"it is not sound MessagePack ({error!r}). Pass decode= to get its bytes.") from None

@@ -1,0 +1,142 @@
+"""Groups the members of an archive into samples, and makes a failed sample of each stretch of damage."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from stoker.formats.webdataset import tar
+from stoker.storage import compression
+from stoker.storage.files import Files
+
+END = -1
+MOST_SAMPLE_BYTES = 1 << 30
+MOST_MEMBERS = 100_000
+
+_LEAST_WINDOW = 4 << 10
+_MOST_WINDOW = 1 << 20
+
+
+class Part(NamedTuple):
+    extension: str
+    offset: int
+    size: int
+    data: bytes | None  # None while it is still in a plain file
+
+
+class Sample(NamedTuple):
+    file: int
+    start: int
+    end: int  # where the next one starts, or END
+    key: str
+    parts: list[Part]
+    fault: tar.Damage | None = None
+    counts: bool = True  # False if its fault hides an unknown number of samples
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.size for part in self.parts)
+
+
+def compression_of(files: Files, number: int) -> str | None:
+    """By content. A header's checksum decides first, since a member's name can look like magic bytes."""
+    head = files.read(number, 0, tar.BLOCK)
+    return None if tar.is_header(head) or head[257:262] == b"ustar" else compression.identify(head)
+
+
+class Window:
+    """Reads a plain file. It reads further ahead while members are small, and only headers while they are large."""
+
+    def __init__(self, files: Files, number: int, check: Callable[[], None], ahead: int = _LEAST_WINDOW) -> None:
+        self._files, self._number, self._check, self._ahead = files, number, check, ahead
+        self._data, self._base = b"", -_MOST_WINDOW
+
+    def read(self, offset: int, size: int) -> bytes:
+        start = offset - self._base
+        if not 0 <= start <= len(self._data) - size:
+            self._check()
+            if offset >= self._files.versions[self._number].size:
+                return b""
+            if self._data:
+                near = start - len(self._data) < 4 * _LEAST_WINDOW
+                self._ahead = min(2 * self._ahead, _MOST_WINDOW) if near else _LEAST_WINDOW
+            self._data, self._base, start = self._files.read(self._number, offset, max(size, self._ahead)), offset, 0
+        return self._data[start : start + size]
+
+
+def samples(files: Files, number: int, offset: int, check: Callable[[], None]) -> Iterator[Sample]:
+    """Those of a file from `offset` on. The data of a plain file are left in it."""
+    if method := compression_of(files, number):
+        stream = compression.Inflated(functools.partial(files.read, number), method)
+        return group(lambda at, size: stream.read(at, size, check), number, offset, None, lambda: stream.damage)
+    return group(Window(files, number, check).read, number, offset, files.versions[number].size)
+
+
+def group(
+    read: tar.Read, file: int, start: int, size: int | None, broken: Callable[[], str | None] = lambda: None
+) -> Iterator[Sample]:
+    """`size` is that of a plain file, and None for a stream, which says through `broken` why it ended early.
+
+    A damaged header may have belonged to the sample before it or to the one after, so both go with it.
+    """
+    key: str | None = None
+    parts: dict[str, Part] = {}
+    fault: tar.Damage | None = None
+    counts, total = True, 0
+    for member in tar.members(read, start):
+        if isinstance(member, tar.Damage):
+            fault = fault or member._replace(what=f"{member.what}. Copy or download the file again.")
+            key, counts = None, False
+            continue
+        own, extension = _split(member.name)
+        if not own:
+            continue
+        if key is not None and own != key:
+            yield Sample(file, start, member.header, key, [] if fault else [*parts.values()], fault, counts)
+            start, parts, fault, counts, total = member.header, {}, None, True, 0
+        key, total = own, total + member.size
+        if size is not None and member.offset + member.size > size:
+            fault, counts = fault or _cut(member), False
+            break
+        fault = fault or _refusal(member, extension, parts, total)
+        if size is None and total > MOST_SAMPLE_BYTES:  # Passing over it would take as long as unpacking it.
+            counts = False
+            break
+        if not fault:
+            data = read(member.offset, member.size) if size is None else None
+            parts[extension] = Part(extension, member.offset, member.size, data)
+    if reason := broken():
+        what = f"its compressed data are damaged ({reason}). Copy or download the file again."
+        fault, counts = tar.Damage(start, what), False
+    if key is not None or fault:
+        yield Sample(file, start, END, key or "", [] if fault else [*parts.values()], fault, counts)
+
+
+def _split(name: str) -> tuple[str, str]:
+    """The key and the extension. There is no key for what is not data: hidden files, `README`, `__meta__/...`."""
+    folder, slash, base = name.rpartition("/")
+    stem, dot, extension = base.partition(".")
+    top = name.partition("/")[0]
+    if not stem or not dot or (top.startswith("__") and top.endswith("__")):
+        return "", ""
+    return folder + slash + stem, extension.lower()
+
+
+def _cut(member: tar.Member) -> tar.Damage:
+    what = f"it is cut short within the {member.size:,} bytes of {member.name!r}. Copy or download the file again."
+    return tar.Damage(member.header, what)
+
+
+def _refusal(member: tar.Member, extension: str, parts: dict[str, Part], total: int) -> tar.Damage | None:
+    if member.problem:
+        what = f"is {member.problem}. Pack the archive with tar --dereference --hard-dereference, and no --sparse."
+    elif extension in parts or extension == "__key__":
+        what = "comes twice in its sample. Give each sample a stem of its own."
+    elif total > MOST_SAMPLE_BYTES:
+        what = f"brings its sample to {total:,} bytes, and the limit is 1 GiB. Split the sample."
+    elif len(parts) == MOST_MEMBERS:
+        what = f"is in a sample with more members than the limit of {MOST_MEMBERS:,}. A key ends at the first dot."
+    else:
+        return None
+    return tar.Damage(member.header, f"{member.name!r} {what}")

@@ -1,0 +1,149 @@
+"""The nodes of `read_webdataset`: by position through an index, or as a stream with none."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from stoker.errors import StorageError
+from stoker.formats.streams import FileStream
+from stoker.formats.webdataset.decoding import Decoder, damaged
+from stoker.formats.webdataset.index import Archives
+from stoker.formats.webdataset.samples import END, Sample, compression_of, samples
+from stoker.operators.calling import call_each
+from stoker.plan.node import Node, Scope
+from stoker.plan.step import Step
+from stoker.runtime.chunk import ORDINAL, Chunk, Failure, Rows, State, new_tags
+from stoker.runtime.cursor import Cursor
+from stoker.runtime.frozen import frozen
+from stoker.runtime.ragged import Array
+from stoker.runtime.run import Context
+from stoker.runtime.shares import Share
+from stoker.storage.files import Files
+
+
+@frozen
+class WebDataset(FileStream):
+    files: Archives
+    decoder: Decoder
+    uses_index: bool
+
+    call = "read_webdataset"
+    row_name = "sample"
+    more_splits = "Write more archives, or pass index= or shuffle() to split by position."
+
+    def length(self) -> int | None:
+        return self.files.index().count if self.uses_index else None
+
+    def prepare(self, scope: Scope) -> None:
+        if self.uses_index:
+            self.files.index(scope.lifetime.check)
+
+    def obstacle(self) -> str | None:
+        # Only the first few files, since each costs a read. Building the index checks the others.
+        files = Files.of(self.files.paths[: 0 if self.uses_index else 32])
+        for number, path in enumerate(files.paths):
+            if method := compression_of(files, number):
+                return f"{path} is compressed with {method}"
+        return None
+
+    @property
+    def gathers(self) -> bool:
+        return self.uses_index and self.mix_seed is None
+
+    @property
+    def python(self) -> bool:
+        return True
+
+    @property
+    def movable(self) -> bool:
+        return True
+
+    def indexed(self) -> Node:
+        return self if self.uses_index else dataclasses.replace(self, uses_index=True)
+
+    def by_split(self, share: Share) -> Node | None:
+        return dataclasses.replace(self, own=share, uses_index=False)
+
+    def open_split(self, split: int, state: State | None, scope: Scope, strided: bool) -> Cursor:
+        return _Samples(self.files, split, state or {"sample": 0, "offset": 0}, scope)
+
+    def size_left(self, split: int, state: State | None) -> int:
+        size, offset = self.files.versions[split].size, state["offset"] if state else 0
+        if offset == END:
+            return 0
+        return size // 2 + 1 if offset and compression_of(self.files, split) else size - offset
+
+    def steps(self) -> tuple[Step, ...]:
+        return (Decode(self),)
+
+    def gather(self, tags: Array, context: Context) -> Chunk:
+        index = self.files.index()
+
+        def element(row: tuple[tuple[int, int, int], int]) -> dict[str, Any]:
+            sample = index.sample(*row[0], context.lifetime.check)
+            if sample.fault:
+                raise damaged(self.files.paths[sample.file], row[1], *sample.fault)
+            return self.decoder.element(self.files, sample, row[1])
+
+        rows = list(zip(index.spans(tags), tags[:, ORDINAL].tolist(), strict=True))
+        return call_each(element, Chunk(Rows(rows), tags), self.label(), None, context)
+
+
+@frozen
+class Decode(Step):
+    source: WebDataset
+
+    def label(self) -> str:
+        return f"{self.source.label()}: read, decode"
+
+    @property
+    def movable(self) -> bool:
+        return True
+
+    def apply(self, chunk: Chunk, context: Context) -> Chunk:
+        source = self.source
+        rows = list(zip(chunk.block.rows(), chunk.tags[:, ORDINAL].tolist(), strict=True))
+        return call_each(
+            lambda row: source.decoder.element(source.files, *row), chunk, source.label(), None, context, rows
+        )
+
+
+class _Samples(Cursor):
+    """A mark is a sample's number in its archive."""
+
+    def __init__(self, files: Files, number: int, state: State, scope: Scope) -> None:
+        self._path, self._number, self._scope = files.paths[number], number, scope
+        self._first: int = state["sample"]
+        self._samples = self._from(files, number, state["offset"], scope)
+        self._error: StorageError | None = None  # it waits until the samples before it have gone
+
+    @staticmethod
+    def _from(files: Files, number: int, offset: int, scope: Scope) -> Iterator[Sample]:
+        if offset != END:
+            yield from samples(files, number, offset, scope.lifetime.check)
+
+    def _next(self, most: int) -> Chunk | None:
+        found, size = [], 0
+        try:
+            for sample in self._samples:
+                found.append(sample)
+                size += sample.nbytes
+                if len(found) == most or size >= self._scope.resources.ledger.chunk_bytes:
+                    break
+        except StorageError as error:
+            self._error = error
+        if not found:
+            if self._error:
+                raise self._error
+            return None
+        first, self._first = self._first, self._first + len(found)
+        failures = {
+            row: Failure(damaged(self._path, first + row, *sample.fault), counts=sample.counts)
+            for row, sample in enumerate(found)
+            if sample.fault
+        }
+        offsets = [found[0].start, *(sample.end for sample in found)]
+        tags = new_tags(len(found), self._number, first, self._scope.lap)
+        return Chunk(Rows(found, size), tags, failures, lambda mark: {"sample": mark, "offset": offsets[mark - first]})

@@ -1,0 +1,39 @@
+"""Reading WebDataset archives."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+
+from stoker.dataset import Dataset
+from stoker.errors import PipelineError
+from stoker.storage.paths import Path, Paths, expand, refuse_url
+
+
+def read_webdataset(paths: Paths, *, decode: bool | Iterable[str] = True, index: Path | None = None) -> Dataset:
+    """A dict for each sample in plain or compressed tar archives: its members by extension, and `__key__`.
+
+    Members are decoded as by `load`. `.cls` gives an int, and an unknown extension gives bytes, as do pickles.
+    `decode` may list the only extensions to decode, or be False for none.
+
+    A full shuffle builds an index in the user's cache folder. `index` names a folder to keep it in
+    instead, and gives the dataset a length and random access from the start.
+    """
+    from stoker.formats.webdataset.decoding import Decoder
+    from stoker.formats.webdataset.index import Archives
+    from stoker.formats.webdataset.source import WebDataset
+
+    if index is not None:
+        refuse_url(os.fspath(index))
+        index = os.path.abspath(os.path.expanduser(index))
+    decoder = Decoder.of(_extensions(decode))
+    return Dataset(WebDataset((), Archives.of(expand(paths), index), decoder=decoder, uses_index=index is not None))
+
+
+def _extensions(decode: bool | Iterable[str]) -> frozenset[str] | None:
+    if isinstance(decode, bool):
+        return None if decode else frozenset()
+    names = list(decode) if isinstance(decode, Iterable) and not isinstance(decode, str) else [decode]
+    if not all(isinstance(name, str) for name in names):
+        raise PipelineError(f'decode must be True, False or extensions such as ["cls", "json"], but is {decode!r}.')
+    return frozenset(name.lower().lstrip(".") for name in names)
