@@ -133,8 +133,9 @@ class _Converter:
             lengths = np.where(nulls, 0, lengths)
             complaints = _complain(nulls, name, fill, array.type) if fill is _NO_FILL else {}
         offsets = ragged.offsets_of(lengths)
-        only_lists = isinstance(fill, list | tuple) and not fill
-        items, found = self._convert(array.flatten(), _NO_FILL if only_lists else fill, f"{name}[]")
+        flat = array.flatten()
+        spent = isinstance(fill, list | tuple) and not fill and not hasattr(flat, "offsets")  # It fills only lists.
+        items, found = self._convert(flat, _NO_FILL if spent else fill, f"{name}[]")
         rows = np.searchsorted(offsets, list(found), "right") - 1
         complaints |= zip(rows.tolist(), found.values(), strict=True)
         return _each(items, lambda leaf: ragged.trusted(leaf, offsets.copy())), complaints

@@ -19,6 +19,7 @@ MOST_ROW_BYTES = 1 << 30
 
 _BUFFER_BYTES = 64 << 10  # for each column; without it pyarrow reads a column of the group whole
 _PAGE_BYTES = 128 << 10  # a guess, since a footer does not give the size of pages
+_LEVEL_BYTES = 8  # for each value of a nested column: two levels of 16 bits, in buffers that grow by doubling
 _MOST_ROWS = 1 << 16
 _THREADED_FROM_BYTES = 512 << 10
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 4}  # of a decoded value; the rest take 8
@@ -46,7 +47,7 @@ class _Sizes(NamedTuple):
     """Of the chosen columns of a row group, from its footer."""
 
     offset: int | None
-    row_bytes: int  # decoded
+    row_bytes: int  # while it is decoded
     working_bytes: int  # what pyarrow holds while the group is open
     exact: bool  # False with strings, which a dictionary can make any number of times larger
 
@@ -195,7 +196,8 @@ def _sizes(reader: Any, group: Group, names: set[str]) -> _Sizes:
             fixed = reader.schema.column(number).length if kind == "FIXED_LEN_BYTE_ARRAY" else 0
             offsets.append(column.dictionary_page_offset or column.data_page_offset)
             exact = exact and kind != "BYTE_ARRAY"
-            decoded += max(column.num_values, 0) * (fixed or _WIDTHS.get(kind, 8)) + size * (kind == "BYTE_ARRAY")
+            width = (fixed or _WIDTHS.get(kind, 8)) + (_LEVEL_BYTES if len(path) > 1 else 0)
+            decoded += max(column.num_values, 0) * width + (size if kind == "BYTE_ARRAY" else 0)
             dictionary = max(column.data_page_offset - offsets[-1], 0)
             working += min(size, dictionary + _PAGE_BYTES + _BUFFER_BYTES)
     return _Sizes(min(offsets, default=None), max(decoded // group.rows, 1), working, exact)

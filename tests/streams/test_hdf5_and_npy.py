@@ -1,0 +1,150 @@
+"""read_hdf5 and read_npy against h5py and NumPy."""
+
+import os
+
+import h5py
+import numpy as np
+import pytest
+from numpy.lib import format as npy
+from streams_kit import flipped, plain, survivors
+
+import stoker
+
+LAYOUTS = {
+    "contiguous": {},
+    "chunked": {"chunks": (7, 2)},
+    "gzip": {"chunks": (7, 2), "compression": "gzip", "shuffle": True, "fletcher32": True},
+}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "data"
+
+
+def everything(dataset, **settings):
+    (batch,) = dataset.batch(10**4).loader(**settings)
+    return batch
+
+
+def test_a_real_file_gives_what_h5py_gives(samples):
+    path = samples / "hdf5" / "h5py__compound-dtype-complex.h5"
+    with h5py.File(path) as file:
+        assert len(file)
+        for key in file:
+            assert plain(everything(stoker.read_hdf5(path, [key]))[key]) == file[key][:].tolist()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", ["u1", ">i4", "f2", "c8", "?", "S3", "i2,f4"])
+def test_hdf5_rows_come_back_in_any_order(path, layout, dtype):
+    values = np.random.default_rng(0).integers(0, 3, (200, 5)).astype(dtype)
+    with h5py.File(path, "w", userblock_size=512) as file:
+        file["odd"], file["n"] = np.zeros(3, "u1"), np.arange(200)
+        file.create_dataset("group/x", data=values, **LAYOUTS[layout])
+    dataset = stoker.read_hdf5(path, {"x": "group/x", "n": "n"})
+    for batch in (everything(dataset), everything(dataset.shuffle().take(40)), dataset[13]):
+        assert batch["x"].tolist() == values[batch["n"]].tolist()
+        assert batch["x"].dtype == (object if dtype == "S3" else values.dtype.newbyteorder("="))
+
+
+def test_hdf5_data_that_are_not_plainly_in_the_file_are_left_to_h5py(path, tmp_path):
+    with h5py.File(tmp_path / "other", "w") as file:
+        file["x"] = np.arange(4)
+    with h5py.File(path, "w", userblock_size=512) as file:
+        file["filler"], file["linked"] = np.ones(999), h5py.ExternalLink("other", "x")
+        file.create_dataset("unwritten", (4,), "i4", fillvalue=9)
+        file["text"] = ["a", "", "é", "d"]
+        file.create_dataset("tokens", (4,), h5py.vlen_dtype("i2"))[0] = [1, 2]
+        narrow = h5py.h5t.STD_I16LE.copy()
+        narrow.set_precision(12)
+        h5py.Dataset(h5py.h5d.create(file.id, b"narrow", narrow, h5py.h5s.create_simple((4,))))[:] = [-1, 0, 1, 2]
+    batch = everything(stoker.read_hdf5(path, ["linked", "unwritten", "text", "tokens", "narrow"]))
+    assert isinstance(batch["tokens"], stoker.RaggedArray)
+    assert plain(batch) == {
+        "linked": [0, 1, 2, 3],
+        "unwritten": [9] * 4,
+        "text": [b"a", b"", "é".encode(), b"d"],
+        "tokens": [[1, 2], [], [], []],
+        "narrow": [-1, 0, 1, 2],
+    }
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_compressed_chunk_is_read_once_in_a_pass(path, monkeypatch, shuffle):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("x", data=np.ones((250, 4)), chunks=(100, 2), compression="gzip")
+    reads, read = [], h5py.Dataset.__getitem__
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", lambda self, rows: (reads.append(rows), read(self, rows))[1])
+    dataset = stoker.read_hdf5(path, "x")
+    assert len(list((dataset.shuffle() if shuffle else dataset).batch(7).loader(executor="threads"))) == 36
+    assert sorted(reads) == [slice(0, 100), slice(100, 200), slice(200, 250)]
+
+
+@pytest.mark.parametrize("memory", [None, "100kB"])
+@pytest.mark.parametrize("band", [1, 100])
+def test_a_damaged_chunk_costs_only_its_rows(path, band, memory):
+    with h5py.File(path, "w") as file:
+        stored = file.create_dataset(
+            "x", data=np.arange(300)[:, None] * np.ones(40), chunks=(band, 40), fletcher32=True
+        )
+        offset = stored.id.get_chunk_info_by_coord((100, 0)).byte_offset
+    path.write_bytes(flipped(path.read_bytes(), offset + 9))
+    found, errors = survivors(stoker.read_hdf5(path, ["x"]), memory=memory)
+    assert [row["x"][0] for row in found] == [*range(100), *range(100 + band, 300)]
+    assert [(error.record, error.offset) for error in errors] == [(100 + row, offset) for row in range(band)]
+
+
+def test_keys_that_cannot_be_read_say_why(path, tmp_path):
+    with h5py.File(path, "w") as file:
+        file["g/x"], file["y"], file["scalar"] = [1, 2], [1, 2, 3], 1
+        file.create_dataset("huge", (2, 1 << 40), "f4", chunks=(1, 64))
+        file.create_dataset("chunky", (1 << 29,), "f4", chunks=(1 << 29,))
+        file.create_dataset("outside", (2,), "u1", external=[(str(tmp_path / "raw"), 0, 2)])
+    for key in ("z", "g", "scalar"):
+        with pytest.raises(stoker.PipelineError, match=f"no dataset \"{key}\".*'g/x'"):
+            survivors(stoker.read_hdf5(path, [key]))
+    for keys, words in [(["g/x", "y"], "number of rows"), ("huge", "1 GiB"), ("chunky", "1 GiB"), ("outside", "raw")]:
+        with pytest.raises(stoker.DataError, match=words):
+            list(stoker.read_hdf5(path, keys))
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("shape", [(9,), (9, 2, 3), (9, 0), (0, 2)])
+@pytest.mark.parametrize("dtype", ["u1", ">f8", "?", "U2", "M8[s]", [("λ", ">i2"), ("b", "f4")]], ids=str)
+def test_npy_rows_are_those_of_numpy(path, dtype, shape, order):
+    values = np.random.default_rng(0).integers(0, 3, shape).astype(dtype, order=order)
+    with open(path, "wb") as file:
+        npy.write_array(file, values, (3, 0) if values.dtype.names else None)
+    batches = list(stoker.read_npy([path, path]).batch(4))
+    assert [row for batch in batches for row in batch.tolist()] == values.tolist() * 2
+    assert all(batch.flags.writeable and batch.dtype.isnative for batch in batches)
+    assert all(batch.dtype.names == values.dtype.names for batch in batches)
+
+
+def test_an_npy_file_larger_than_memory_is_only_mapped(path):
+    with open(path, "wb") as file:
+        npy.write_array_header_1_0(file, {"descr": "<i8", "fortran_order": False, "shape": (1 << 36,)})
+        file.seek(8 * ((1 << 36) - 1), os.SEEK_CUR)
+        file.write(np.int64(7).tobytes())
+    dataset = stoker.read_npy(path)
+    assert (len(dataset), dataset[-1], dataset.shuffle()[0]) == (1 << 36, 7, 0)
+
+
+def test_a_cut_npy_file_gives_its_whole_rows_and_one_error(path):
+    with open(path, "wb") as file:
+        npy.write_array_header_1_0(file, {"descr": "<i8", "fortran_order": False, "shape": (10**12, 2)})
+        file.write(np.arange(5).tobytes())
+    found, (error,) = survivors(stoker.read_npy(path))
+    assert ([row.tolist() for row in found], error.record, error.offset) == ([[0, 1], [2, 3]], 2, path.stat().st_size)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "words"), [([np.array([{}])], "pickled"), ([np.array(1)], "no rows"), ([[1], [2]], "more bytes follow")]
+)
+def test_an_npy_file_that_is_not_one_plain_array_is_refused(path, arrays, words):
+    with open(path, "wb") as file:
+        for array in arrays:
+            np.save(file, array)
+    with pytest.raises(stoker.DataError, match=words):
+        list(stoker.read_npy(path))

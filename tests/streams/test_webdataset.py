@@ -1,0 +1,196 @@
+"""read_webdataset against tarfile and the webdataset library."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import pickle
+import struct
+import tarfile
+import tracemalloc
+
+import numpy as np
+import pytest
+from PIL import Image
+from streams_kit import flipped, plain, survivors, tar_bytes
+
+import stoker
+
+# Sample n takes the four blocks from byte 2048 n: a header, `cls`, a header, `txt`.
+TEN = tar_bytes([(f"{n}.{extension}", b"%d" % n) for n in range(10) for extension in ("cls", "txt")])
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(data):
+        (tmp_path / "a.tar").write_bytes(data)
+        return tmp_path / "a.tar"
+
+    return save
+
+
+@pytest.fixture(params=["stream", "indexed", "gzip"])
+def read(request, save, cache_folder):
+    index = cache_folder if request.param == "indexed" else None
+    pack = gzip.compress if request.param == "gzip" else bytes
+    return lambda data, **options: stoker.read_webdataset(save(pack(data)), index=index, **options)
+
+
+def keys(samples):
+    return "".join(sample["__key__"] for sample in samples)
+
+
+@pytest.mark.parametrize("name", ["compressed", "mpdata"])
+def test_real_archives_give_what_webdataset_gives(samples, name):
+    from webdataset import autodecode, tariterators
+
+    path = samples / "webdataset" / f"webdataset__{name}.tar"
+    with path.open("rb") as file:
+        grouped = tariterators.group_by_keys(tariterators.tar_file_expander([{"url": "", "stream": file}]))
+        expected = [autodecode.Decoder([])(sample) for sample in grouped]
+    assert (
+        list(stoker.read_webdataset(path)) == [{k: v for k, v in s.items() if k != "__url__"} for s in expected] != []
+    )
+
+
+@pytest.mark.parametrize("form", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+@pytest.mark.parametrize("seed", range(5))
+def test_whatever_tarfile_writes_comes_back(read, form, seed):
+    rng, members, expected = np.random.default_rng(seed), [], []
+    for number in range(30):
+        folder = "".join(rng.choice(list("aé. "), rng.integers(1, 70 if form == tarfile.USTAR_FORMAT else 300)))
+        expected.append({"__key__": (key := f"{folder}/{number}")})
+        for extension in rng.permutation(["a", "b.c", "d"])[: rng.integers(1, 4)].tolist():
+            size = rng.choice([0, 1, 511, 512, 513, 5000, 70_000])
+            data = [bytes(size), rng.bytes(size), TEN[:size]][rng.integers(3)]
+            info = tarfile.TarInfo(f"{key}.{extension}")
+            info.pax_headers = {"comment": "a=b\n12 c"} if rng.random() < 0.3 else {}
+            members.append((info, data))
+            expected[-1][extension] = data
+    assert list(read(tar_bytes(members, form))) == expected
+
+
+def rewritten(data, start, value):
+    """With a field of the first header replaced, and its checksum made to fit."""
+    header = bytearray(data[:512])
+    header[start : start + len(value)] = value
+    header[148:156] = b" " * 8
+    header[148:156] = b"%06o\0 " % sum(header)
+    return bytes(header) + data[512:]
+
+
+def test_sizes_may_be_binary_or_in_a_pax_header(read):
+    assert keys(read(rewritten(TEN, 124, b"\x80" + (1).to_bytes(11, "big")))) == "0123456789"
+    info = tarfile.TarInfo("0.txt")
+    info.pax_headers = {"size": "3"}
+    data = tar_bytes([(info, b"abc")])
+    assert list(read(data[:1024] + rewritten(data[1024:], 124, b"0" * 11))) == [{"__key__": "0", "txt": "abc"}]
+
+
+def test_members_are_decoded_by_extension_and_pickles_are_not(read):
+    pixels, png, array = np.arange(24, dtype=np.uint8).reshape(2, 4, 3), io.BytesIO(), io.BytesIO()
+    Image.fromarray(pixels).save(png, "png")
+    np.save(array, [1.5])
+    stored = {"seg.png": png.getvalue(), "npy": array.getvalue(), "cls": b"7\n", "json": json.dumps({"a": 1}).encode()}
+    stored |= {"txt.gz": gzip.compress("é".encode()), "pkl": pickle.dumps([1]), "pth": pickle.dumps([2])}
+    data = tar_bytes([(f"d/0.{extension.upper()}", value) for extension, value in stored.items()])
+    stored["__key__"] = "d/0"
+    decoded = {"seg.png": pixels.tolist(), "npy": [1.5], "cls": 7, "json": {"a": 1}, "txt.gz": "é"}
+    assert plain(next(iter(read(data)))) == stored | decoded
+    assert list(read(data, decode=False)) == [stored]
+    assert list(read(data, decode=[".cls"])) == [stored | {"cls": 7}]
+
+
+def test_what_is_no_sample_is_passed_over(read):
+    folder = tarfile.TarInfo("d.e")
+    folder.type = tarfile.DIRTYPE
+    names = [folder, "README", "d/._0.a", "d/0.a", "d/._0.b", "__meta__/x.json", "d/0.b", ".DS_Store"]
+    assert list(read(tar_bytes([(name, b"") for name in names]))) == [{"__key__": "d/0", "a": b"", "b": b""}]
+    assert list(read(tar_bytes([("README", b"")]))) == []
+
+
+def test_archives_that_were_joined_are_read_to_the_end(read):
+    assert keys(read(TEN + TEN)) == "0123456789" * 2
+
+
+@pytest.mark.parametrize("pack", [bz2.compress, lzma.compress])
+def test_other_compressions_are_told_by_content(save, pack):
+    assert keys(stoker.read_webdataset(save(pack(TEN)))) == "0123456789"
+
+
+def test_a_name_that_looks_compressed_is_only_a_name(save):
+    assert keys(stoker.read_webdataset(save(tar_bytes([("BZh91AY&SY.a", b"")])))) == "BZh91AY&SY"
+
+
+def test_a_cut_is_never_the_end_and_gives_no_partial_sample(read):
+    for size in [*range(2048 * 3, 2048 * 4, 256), 2048 * 10]:
+        found, (error,) = survivors(read(TEN[:size]))
+        assert "cut short" in str(error)
+        assert found == [{"__key__": str(n), "cls": n, "txt": str(n)} for n in range((size - 512) // 2048)]
+
+
+@pytest.mark.parametrize(("header", "left"), [(8, "01256789"), (9, "01236789"), (0, "123456789"), (19, "012345678")])
+def test_a_damaged_header_takes_the_samples_that_it_may_belong_to(read, header, left):
+    found, (error,) = survivors(read(flipped(TEN, 1024 * header)))
+    assert (keys(found), error.offset) == (left, 1024 * header)
+
+
+def test_a_failed_gzip_checksum_is_reported(save):
+    data = gzip.compress(TEN)
+    with pytest.raises(stoker.DataError, match="compressed data are damaged"):
+        list(stoker.read_webdataset(save(flipped(data, len(data) - 6))))
+
+
+def test_a_bad_member_costs_only_its_sample(read):
+    link = tarfile.TarInfo("2.cls")
+    link.type, link.linkname = tarfile.LNKTYPE, "0.cls"
+    members = [
+        ("0.cls", b"0"),
+        ("1.cls", b"x"),
+        (link, b""),
+        ("3.a", b""),
+        ("3.a", b""),
+        ("4.mp", b"\xc1"),
+        ("5.a", b""),
+    ]
+    found, errors = survivors(read(tar_bytes(members)))
+    assert (keys(found), [error.record for error in errors]) == ("05", [1, 2, 3, 4])
+    for error, words in zip(
+        errors, ["(byte 1536 of the tar): member 1.cls", "hard link", "twice", "4.mp"], strict=True
+    ):
+        assert words in str(error)
+        assert error.path.endswith("a.tar")
+
+
+@pytest.mark.parametrize("kind", [b"0", b"x", b"L"])
+def test_a_huge_size_is_refused_with_no_allocation(read, kind):
+    dataset = read(rewritten(rewritten(TEN, 156, kind), 124, b"\x80" + (1 << 80).to_bytes(11, "big")))
+    tracemalloc.start()
+    try:
+        with pytest.raises(stoker.DataError, match=f"{1 << 80:,} bytes"):
+            list(dataset)
+        assert tracemalloc.get_traced_memory()[1] < 10e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_index_is_kept_and_one_of_another_version_is_built_again(save, cache_folder):
+    path = save(TEN)
+    order = keys(stoker.read_webdataset(path).shuffle())
+    (index,) = cache_folder.rglob("*.index")
+    saved, inode = index.read_bytes(), index.stat().st_ino
+    assert saved[:12] == b"STOKERTX" + struct.pack("<I", 1)
+    assert np.frombuffer(saved, "<i8", 11, 72).tolist() == [*range(0, 20480, 2048), len(TEN)]
+    assert (keys(stoker.read_webdataset(path).shuffle()), index.stat().st_ino) == (order, inode)
+    index.write_bytes(saved[:8] + struct.pack("<I", 2) + saved[12:])
+    assert (keys(stoker.read_webdataset(path).shuffle()), index.read_bytes()) == (order, saved)
+
+
+def test_an_index_that_no_longer_fits_is_noticed(save, cache_folder):
+    def archive(middle):
+        return tar_bytes([("first.a", bytes(9000)), *middle, ("last.a", bytes(9000))])
+
+    assert len(stoker.read_webdataset(save(archive([("1.a", b"1"), ("2.a", b"2")])), index=cache_folder)) == 4
+    with pytest.raises(stoker.StorageError, match="out of date"):
+        list(stoker.read_webdataset(save(archive([("1.a", b"1"), ("1.b", b"2")])), index=cache_folder))
