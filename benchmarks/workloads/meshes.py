@@ -1,7 +1,11 @@
-"""Meshes and their targets, loaded by the user's own function, which holds the GIL nearly all the time."""
+"""Meshes and their targets. Peers load them with the user's own function, which holds the GIL nearly all the time.
+
+In `meshes-own` Stoker runs that function too. In `meshes` it reads the same files with `read_files`.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -59,6 +63,24 @@ def _stoker(job: Job) -> list[Variant]:
 
     load = _samples(job).load
     return [Variant("no settings", lambda: stoker.range(job.rows).map(load).batch(job.batch_size))]
+
+
+def _read_files(job: Job) -> list[Variant]:
+    import stoker
+
+    def as_the_peers_give_it(pair: dict[str, Any]) -> dict[str, Any]:
+        mesh = pair["mesh"]
+        return {
+            "vertices": mesh["vertices"].astype("float32"),
+            "faces": mesh["faces"].astype("int32"),
+            **pair["target"],
+        }
+
+    def build() -> Iterable[Any]:
+        pairs = stoker.read_files({"mesh": f"{job.paths[0]}/m/*.off", "target": f"{job.paths[0]}/t/*.mat"})
+        return pairs.take(job.rows).map(as_the_peers_give_it).batch(job.batch_size)
+
+    return [Variant("no settings", build)]
 
 
 def _tfdata(job: Job) -> list[Variant]:
@@ -201,4 +223,12 @@ OWN = Throughput(
     goal=2.7,
     files=MeshFiles(),
     trial_rows=180,  # six batches, which one, two or three workers share evenly
+)
+
+READ_FILES = dataclasses.replace(
+    OWN,
+    name="meshes",
+    contenders=(Contender("Stoker", _read_files, "subject"), *(c for c in OWN.contenders if c.role == "peer")),
+    must=15,
+    goal=30,
 )
