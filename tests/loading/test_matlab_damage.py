@@ -1,6 +1,9 @@
 """A MAT file that is cut, damaged or past a limit is a DataError, and costs little."""
 
 import struct
+import subprocess
+import sys
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -35,6 +38,14 @@ def test_the_error_names_the_variable_and_where_it_starts():
 def test_changed_bytes_give_a_value_or_a_data_error(version):
     data = save(PLAIN if version == "4" else NESTED, version)
     assert 0 < sum(1 for _ in survivors(mutations(data, 1500, start=0 if version == "4" else 124), "a.mat")) < 1500
+
+
+def test_a_process_that_met_damaged_v73_files_ends_cleanly():
+    script = (
+        "from test_matlab_damage import NESTED, mutations, save, survivors\n"
+        "assert 0 < sum(1 for _ in survivors(mutations(save(NESTED, '7.3'), 1200, start=512), 'a.mat')) < 1200"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, check=True)
 
 
 def test_changed_bytes_in_a_compressed_file_never_change_a_value():

@@ -34,7 +34,7 @@ def decode_json(data: bytes, name: str) -> Any:
 
 def _too_deep(value: Any) -> bool:
     """Where the parser runs out of stack depends on its caller. A fixed limit refuses the same files everywhere."""
-    level = [[value]]
+    level: list[Any] = [[value]]
     for _ in range(NESTING + 1):
         level = [
             inner

@@ -30,6 +30,7 @@ def decode_wav(data: bytes, name: str) -> dict[str, Any]:
     order = _ORDERS.get(data[:4])
     if order is None or data[8:12] != b"WAVE":
         raise damaged(name, f"it starts with {data[:12]!r}, which is no WAV header. Convert it to PCM WAV.", 0)
+    (file_size,) = struct.unpack_from(order + "I", data, 4)
     form, long_size, at = None, None, 12
     while at + 8 <= len(data):
         kind, size = struct.unpack_from(order + "4sI", data, at)
@@ -39,7 +40,9 @@ def decode_wav(data: bytes, name: str) -> dict[str, Any]:
             frame, left = form.channels * form.width, len(data) - at - 8
             if long_size is not None:
                 size = long_size
-            if _is_unknown(size, frame, left, data[4:8], at, order):
+            # A sound that is truly empty has a file size that covers its header and whatever follows.
+            unfinished = not size and (file_size <= at or file_size in _UNKNOWN_SIZES)
+            if unfinished or (size > left and (size in _UNKNOWN_SIZES or 0 <= _SOX_UNKNOWN_SIZE - size < frame)):
                 size = left - left % frame
             if size > left:
                 raise damaged(name, f"it is cut short, with {left:,} of its {size:,} bytes of samples. {_AGAIN}", at)
@@ -53,17 +56,9 @@ def decode_wav(data: bytes, name: str) -> dict[str, Any]:
         if kind == b"fmt ":
             form = _format(data[at + 8 : at + 8 + size], order, name, at)
         elif kind == b"ds64" and size >= 16:
-            (long_size,) = struct.unpack_from("<Q", data, at + 16)
+            file_size, long_size = struct.unpack_from("<QQ", data, at + 8)
         at += 8 + size + size % 2
     raise damaged(name, f"it ends before its samples start. {_AGAIN}", at)
-
-
-def _is_unknown(size: int, frame: int, left: int, file_size: bytes, at: int, order: str) -> bool:
-    if size:
-        return size > left and (size in _UNKNOWN_SIZES or 0 <= _SOX_UNKNOWN_SIZE - size < frame)
-    # A sound that is truly empty has a file size that covers whatever follows it.
-    stated: int = struct.unpack(order + "I", file_size)[0]
-    return stated <= at or stated in _UNKNOWN_SIZES
 
 
 def _format(chunk: bytes, order: str, name: str, at: int) -> _Format:

@@ -82,7 +82,7 @@ class _Reader:
             inflater = zlib.decompressobj()  # Starting again is cheaper than joining two pieces.
             data = inflater.decompress(packed, size + 8)
         # Some writers flush the stream and never end it, which leaves it with no checksum.
-        if not inflater.eof and not (len(data) == size and packed[-4:] == b"\0\0\xff\xff"):
+        if not inflater.eof and not (len(data) == size and bytes(packed[-4:]) == b"\0\0\xff\xff"):
             raise ValueError("its compressed data does not end where it should")
         return data
 

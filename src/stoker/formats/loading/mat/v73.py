@@ -126,7 +126,7 @@ class _Reader:
         """An empty array holds its dimensions in place of values."""
         if node.size > 32:
             raise ValueError(f"it has {node.size:,} dimensions")
-        return tuple(map(int, self._flat(node))) + (1,) * (2 - node.size)
+        return tuple(map(int, self._flat(node))) + (1,) * (2 - int(node.size))
 
     def _flat(self, node: Any, references: bool = False) -> Array:
         layout, dtype = node.id.get_create_plist(), node.dtype
