@@ -152,10 +152,10 @@ def test_a_damaged_file_shows_what_was_readable_and_fails(run, write, damage):
     assert [row["id"] for row in pasted(out)] == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize(("name", "said"), [("a.txt", "no TFRecord"), ("\x1b[2J", "no file matches"), ("", "2 files")])
-def test_what_is_not_one_tfrecord_file_is_refused(run, tmp_path, name, said):
-    for other in ("a.txt", "b.txt"):
-        (tmp_path / other).write_text("some text that is long enough")
+@pytest.mark.parametrize(("name", "said"), [("a.bin", "any other"), ("\x1b[2J", "no file matches"), ("", "2 files")])
+def test_what_is_not_one_known_file_is_refused(run, tmp_path, name, said):
+    for other in ("a.bin", "b.bin"):
+        (tmp_path / other).write_bytes(bytes(range(99)))
     code, out, err = run("inspect", tmp_path / name)
     assert (code, out) == (1, "")
     assert said in err

@@ -1,118 +1,97 @@
-"""`stoker inspect`: what a TFRecord file holds, and the call that reads it."""
+"""`stoker inspect`: what a file holds, and the call that reads it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+import os
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
-from stoker.cli.survey import Extent, Feature, Survey, survey
-from stoker.cli.text import counted, literal, printable
-from stoker.errors import PipelineError
-from stoker.formats.tfrecord.features import Steps
+from stoker import _native
+from stoker.cli import overviews
+from stoker.cli.inspect_tfrecord import show_records
+from stoker.cli.overviews import Overview
+from stoker.cli.survey import survey
+from stoker.cli.text import new_table, printable
+from stoker.errors import DataError, PipelineError
+from stoker.formats.loading.registry import kind_of
+from stoker.formats.text.describe import reader_for
+from stoker.formats.tfrecord.files import HEADER_BYTES
+from stoker.formats.webdataset import tar
+from stoker.storage import compression
+from stoker.storage.files import Files
 from stoker.storage.paths import expand
 
-# Shorter bytes of one size are more often labels or ids than arrays.
-_LEAST_RAW_BYTES = 8
+_HEAD_BYTES = 8192
+_HDF5 = b"\x89HDF\r\n\x1a\n"
 
 
-def inspect(file: Annotated[str, typer.Argument(metavar="FILE", help="A plain, gzip or zlib TFRecord file.")]) -> None:
-    """Show a TFRecord file's format, count and features, and a call that reads it."""
+def inspect(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A file of any format that Stoker reads.")],
+) -> None:
+    """Show a file's format and what it holds, and a call that reads it."""
     paths = expand(file)
     if len(paths) > 1:
         raise PipelineError(f"{file} names {len(paths)} files, and inspect takes one. Try {paths[0]}.")
-    found = survey(paths[0])
-    if found.records or not found.damage:
-        _show(found)
-    if found.damage:
-        raise found.damage
+    path = paths[0]
+    if look := _look_for(Files.of(paths)):
+        overview = look(path)
+        _show(path, overview)
+        damage = overview.damage
+    else:
+        found = survey(path)
+        damage = found.damage
+        if found.records or not damage:
+            show_records(found)
+        elif "record" not in os.path.basename(path).lower():
+            raise DataError(f"{damage} Nor is it of any other format that Stoker knows.", path)
+    if damage:
+        raise damage
 
 
-def _show(found: Survey) -> None:
+def _look_for(files: Files) -> Callable[[str], Overview] | None:
+    """By content, and then by name, so that a damaged file gets its own format's error. None is for TFRecord."""
+    name = os.path.basename(files.paths[0]).lower()
+    head = inner = files.read(0, 0, _HEAD_BYTES)
+    if method := compression.identify(head):
+        inner = compression.Inflated(functools.partial(files.read, 0), method).read(0, _HEAD_BYTES, lambda: None)
+    if any(len(start) >= HEADER_BYTES and _native.header_is_intact(start[:HEADER_BYTES]) for start in (head, inner)):
+        return None
+    if tar.is_header(head[: tar.BLOCK]) or tar.is_header(inner[: tar.BLOCK]):
+        return overviews.webdataset
+    if head.startswith(b"PAR1"):
+        return overviews.parquet
+    kind = kind_of(head, name)
+    if kind != "mat" and any(head.startswith(_HDF5, start) for start in (0, 512, 1024, 2048, 4096)):
+        return overviews.hdf5
+    if kind == "npy" and not method:
+        return overviews.npy
+    if kind not in (None, "text"):
+        return functools.partial(overviews.loaded, kind=kind)
+    if name.endswith((".tar", ".tgz")) or ".tar." in name:
+        return overviews.webdataset
+    if name.endswith((".parquet", ".h5", ".hdf5")):
+        return overviews.parquet if name.endswith(".parquet") else overviews.hdf5
+    return overviews.text if ".tfrecord" not in name and reader_for(files) else None
+
+
+def _show(path: str, overview: Overview) -> None:
     # Only the table goes through rich, which would wrap the call and read markup in names.
-    print(f"File:    {printable(found.path)}")
-    print(f"Format:  TFRecord, {found.compression or 'plain'}; {_content(found)}")
-    print(f"Records: {found.records:,}{' readable before the damage' if found.damage else ''}")
-    if found.features:
+    print(f"File:    {printable(path)}")
+    print(f"Format:  {printable(overview.format)}")
+    if overview.total:
+        print(overview.total)
+    if overview.rows:
+        table = new_table(overview.headings)
+        for row in overview.rows:
+            table.add_row(*(Text(printable(cell)) for cell in row))
         print()
-        Console().print(_table(found.features, found.records))
-    print(f"\n{_call(found)}")
-    if notes := list(_notes(found)):
-        print("", *notes, sep="\n")
-
-
-def _content(found: Survey) -> str:
-    if not found.records:
-        return "empty"
-    if found.features is None:
-        return "records that are no Example"
-    return "SequenceExample" if any(feature.stepped for feature in found.features) else "Example"
-
-
-def _table(features: list[Feature], records: int) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for heading in ("feature", "kind", "length", "present"):
-        table.add_column(heading, overflow="fold")
-    for feature in features:
-        kind = " or ".join(sorted(feature.kinds)) or "unknown"
-        length = present = "?"
-        if tally := feature.tally:
-            length = _extent(tally.lengths)
-            if tally.sizes.most is not None:
-                length += f" ({_extent(tally.sizes)} byte{'' if tally.sizes.most == 1 else 's'})"
-            if feature.stepped:
-                length = f"{_extent(tally.steps)} steps, each {length}"
-            present = "always" if tally.present == records else f"{tally.present:,} of {records:,}"
-        table.add_row(Text(printable(feature.name)), f"steps of {kind}" if feature.stepped else kind, length, present)
-    return table
-
-
-def _extent(extent: Extent) -> str:
-    return f"{extent.most or 0:,}" if extent.least == extent.most else f"{extent.least:,} to {extent.most:,}"
-
-
-def _call(found: Survey) -> str:
-    path = literal(found.path)
-    end = f").take({found.records})" if found.damage else ")"
-    if found.records and found.features is None:
-        return f"stoker.read_tfrecord({path}, parse=False{end}"
-    entries = [
-        f"    {literal(feature.name)}: {_source(feature.tightest(found.records))},\n"
-        for feature in found.features or ()
-        if feature.tally
-    ]
-    features = f", {{\n{''.join(entries)}}}" if entries else ""
-    return f"stoker.read_tfrecord({path}{features}{end}"
-
-
-def _source(spec: object) -> str:
-    return f"stoker.Steps({_source(spec.feature)})" if isinstance(spec, Steps) else f"stoker.{spec!r}"
-
-
-def _notes(found: Survey) -> Iterator[str]:
-    if found.stray is not None:
-        yield f"Other records are Examples, but record {found.stray} is not. ignore_errors() drops such records."
-    for feature in found.features or ():
-        name, tally = literal(feature.name), feature.tally
-        if tally is None:
-            why = "changes kind between records" if len(feature.kinds) > 1 else "names both a feature and a list"
-            yield f"{name} {why}, which a specification cannot say. Pass no features to get it as stored."
-        elif tally.present == found.records and tally.lengths.only == 1 and (tally.sizes.only or 0) >= _LEAST_RAW_BYTES:
-            yield _raw_hint(name, tally.sizes.only or 0, feature.stepped)
-    if found.features and found.sampled < found.records:
-        yield (
-            f"Lengths and presence are those of all records. Names come from {counted(found.sampled, 'record')} "
-            "spread over the file, so a very rare feature may be missing."
-        )
-
-
-def _raw_hint(name: str, size: int, stepped: bool) -> str:
-    widths = {"float64": 8, "float32": 4, "uint8": 1}
-    specs = [f'stoker.Raw("{dtype}", ({size // width},))' for dtype, width in widths.items() if not size % width]
-    choices = " or ".join(f"stoker.Steps({spec})" if stepped else spec for spec in specs[:2])
-    return f"{name} always holds {size:,} bytes. If they are an array, read it with its type, such as {choices}."
+        Console().print(table)
+    if overview.call:
+        print(f"\n{overview.call}")
+    if overview.notes:
+        print("", *map(printable, overview.notes), sep="\n")

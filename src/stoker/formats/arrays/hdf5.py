@@ -91,7 +91,7 @@ class Hdf5Files(ArrayFiles):
                 return Contents(max(rows.values()), forms)
         except ERRORS as error:
             self.blame(number, error)
-            return Contents(0, None, (f"it is not a sound HDF5 file ({error}). Copy or write it again.", None))
+            return Contents(0, None, (unsound(error), None))
 
     def rows(self, number: int, tags: Array, context: Context) -> Chunk:
         rows, failures, leaves = tags[:, ORDINAL].copy(), dict[int, Failure](), []
@@ -165,6 +165,10 @@ class Hdf5(ArraySource):
     def movable(self) -> bool:
         """h5py has one lock for the whole process, so threads never decompress in parallel."""
         return not self._is_mapped
+
+
+def unsound(error: Exception) -> str:
+    return f"it is not a sound HDF5 file ({error}). Copy or write it again."
 
 
 def refusal(dataset: Any) -> str | None:
