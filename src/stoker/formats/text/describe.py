@@ -19,7 +19,7 @@ from stoker.formats.text.stream import Place, TextStream
 from stoker.storage.compression import Damaged
 from stoker.storage.files import Files
 
-_NAME = re.compile(r".*\.(\w+?)(\.(gz|zz|bz2|xz|zstd?|lz4))?", re.IGNORECASE | re.DOTALL)
+_NAME = re.compile(r".*?\.(\w+)(\.(gz|zz|bz2|xz|zstd?|lz4))?", re.IGNORECASE | re.DOTALL)
 _READERS = {"csv": "read_csv", "tsv": "read_csv", "jsonl": "read_jsonl", "ndjson": "read_jsonl", "txt": "read_text"}
 _FORMATS = {"read_csv": "CSV", "read_jsonl": "JSON Lines", "read_text": "Text"}
 _CONTROLS = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")

@@ -233,6 +233,7 @@ def _header(rows: list[_Row], width: int, path: str, delimiter: str) -> tuple[in
     """The first row that names the columns. Rows above it are passed over only if they cannot be the header."""
     table = [row for row in rows if len(row.cells) == width]
     used = Counter(row.used for row in table).most_common(1)[0][0]
+    used = max(used, min(max(row.used for row in table), 2))  # However empty its rows, a title cannot name two columns.
     numeric = [place for place in range(width) if _holds_numbers([row.cells[place] for row in table[1:] or table])]
 
     def is_titles(row: _Row) -> bool:  # It has words where the rows below have numbers.

@@ -11,7 +11,7 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,7 @@ NESTING = 100
 _MOST_FIELDS = 256  # An object with more keys than this is a table of its own, not a record.
 _SYNTAX = Syntax(skips_blank=True)
 _STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
+_MINUS_ZERO = re.compile(rb"-0[\s,\]}]")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
@@ -81,7 +82,7 @@ class JsonLines:
     def begin(self, files: Files, number: int) -> tuple[Origin, Syntax, Place]:
         return Origin(files.paths[number]), _SYNTAX, Place(encoding=self.encoding)
 
-    @property
+    @functools.cached_property
     def in_python(self) -> bool:
         return not self.kinds or any(map(_is_object, self.kinds.values()))
 
@@ -134,7 +135,8 @@ class JsonLines:
 
     def _by_python(self, row: bytes) -> dict[str, Any]:
         try:
-            record = _record(row.decode())
+            # Arrow keeps the sign of -0 in a column of floats.
+            record = _record(row.decode(), _signed if not self.in_python and _MINUS_ZERO.search(row) else None)
         except UnicodeDecodeError as error:
             raise _Refusal(not_text(error)) from None
         except _Refusal:
@@ -177,7 +179,10 @@ class JsonLines:
         elif kind.kind in "iu" and _is_whole(value) and int(value) in _range_of(kind):
             return int(value)
         column = re.split(r"[.\[]", name)[0] if name not in self.kinds else name
-        fix = '"object"' if column != name or form not in (int, float) or kind == TEXT else '"float64"'
+        is_number = form in (int, float) and isinstance(kind, np.dtype) and kind.kind in "iu"
+        fix = '"float64"' if is_number and column == name else '"object"'
+        if is_number and name == f"{column}[]":
+            fix = '["float64"]'
         raise _Refusal(
             f'column "{name}" holds {json.dumps(value)[:40]}, which is not {spelled(kind)}. Mend the row, or pass '
             f'types={{"{column}": {fix}}}.'
@@ -243,11 +248,15 @@ def _too_deep(text: str) -> bool:
     return bool(len(opens)) and np.cumsum(np.where(opens, np.int8(1), np.int8(-1)), dtype=np.int32).max() > NESTING
 
 
-def _record(text: str) -> dict[str, Any]:
+def _signed(digits: str) -> int | float:
+    return -0.0 if digits == "-0" else int(digits)
+
+
+def _record(text: str, parse_int: Callable[[str], Any] | None = None) -> dict[str, Any]:
     if len(text) > NESTING and text.count("[") + text.count("{") > NESTING and _too_deep(text):
         raise _Refusal(f"its arrays and objects nest deeper than the limit of {NESTING}.")
     try:
-        record = json.loads(text)
+        record = json.loads(text, parse_int=parse_int)
     except json.JSONDecodeError as error:
         whole = text.strip() in ("[", "{") or text.lstrip().startswith("[")
         advice = "If the file is one JSON document, use stoker.load." if whole else "Each line must be one object."
