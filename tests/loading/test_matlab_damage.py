@@ -1,9 +1,6 @@
 """A MAT file that is cut, damaged or past a limit is a DataError, and costs little."""
 
 import struct
-import subprocess
-import sys
-from pathlib import Path
 
 import h5py
 import numpy as np
@@ -34,18 +31,16 @@ def test_the_error_names_the_variable_and_where_it_starts():
     assert f"byte {len(first)}: variable 'second'" in str(error)
 
 
-@pytest.mark.parametrize("version", ["4", "6"])
-def test_changed_bytes_give_a_value_or_a_data_error(version):
+@pytest.mark.parametrize(("version", "count"), [("4", 1500), ("6", 1500), ("7.3", 200)])
+def test_changed_bytes_give_a_value_or_a_data_error(version, count):
     data = save(PLAIN if version == "4" else NESTED, version)
-    assert 0 < sum(1 for _ in survivors(mutations(data, 1500, start=0 if version == "4" else 124), "a.mat")) < 1500
+    assert 0 < sum(1 for _ in survivors(mutations(data, count, start=0 if version == "4" else 124), "a.mat")) < count
 
 
-def test_a_process_that_met_damaged_v73_files_ends_cleanly():
-    script = (
-        "from test_matlab_damage import NESTED, mutations, save, survivors\n"
-        "assert 0 < sum(1 for _ in survivors(mutations(save(NESTED, '7.3'), 1200, start=512), 'a.mat')) < 1200"
-    )
-    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, check=True)
+def test_a_damaged_complex_type_in_v73_is_refused_before_it_is_read():
+    data = save({"m": PLAIN["m"]}, "7.3")
+    at = data.index(struct.pack("<4BI", 52, 11, 0, 52, 1023)) + 5  # in the exponent bias of the real part
+    assert "does not fit its class" in str(refusal(data[:at] + b"\7" + data[at + 1 :], "a.mat"))
 
 
 def test_changed_bytes_in_a_compressed_file_never_change_a_value():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 from typing import Any
 
@@ -25,8 +26,7 @@ def read(data: bytes, name: str) -> dict[str, Any]:
     variables: dict[str, Any] = {}
     which = "its HDF5 container"
     try:
-        # Not a Python file object: HDF5 keeps some damaged files open, and would call into it after Python has ended.
-        with h5py.File(h5py.h5f.open_file_image(data), "r") as file:
+        with h5py.File(io.BytesIO(data), "r") as file:
             reader = _Reader(h5py, file, Allowance(name, len(data)))
             for key in list(file):
                 if not key.startswith("#"):  # #refs# and #subsystem# hold the insides of other variables.
@@ -136,8 +136,12 @@ class _Reader:
             raise ValueError("it is compressed in a way that MATLAB does not use")
         if references:
             sound = self._h5py.check_ref_dtype(dtype) is self._h5py.Reference
+        elif dtype.names == ("real", "imag"):
+            # h5py widens a damaged float without moving the next field, and HDF5 then writes out of bounds.
+            part = dtype["real"]
+            sound = part.kind in "iuf" and dtype == np.dtype([("real", part), ("imag", part)])
         else:
-            sound = dtype.kind in "biufc" or (dtype.names == ("real", "imag") and not dtype.hasobject)
+            sound = dtype.kind in "biufc"
         if not sound:
             raise ValueError(f"it is stored as {dtype}, which does not fit its class")
         self._allowance.take(max(math.prod(node.shape), math.prod(node.chunks or ())) * dtype.itemsize)
