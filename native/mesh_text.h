@@ -40,6 +40,7 @@ class MeshText {
 
   // Moves to the next word, past empty lines and comments. False at the end of the text.
   bool next_line() {
+    if (left() > 1 && *at_ == '\n' && at_[1] > '#' && at_[1] != '\\') return ++at_;
     while (!more()) {
       if (at_ == end_) return false;
       at_ = *at_ == '#' ? std::find_if(at_, end_, is_break) : at_ + 1;
@@ -95,7 +96,7 @@ class MeshText {
     const uint8_t* first = at_;
     const bool negative = sign();
     uint64_t digits = 0;
-    const size_t before = append_digits(digits), after = take('.') ? append_digits(digits) : 0;
+    const size_t before = one_digit(digits) ? 1 : append_digits(digits), after = take('.') ? append_digits(digits) : 0;
     int64_t power = 0;
     const bool formed = before + after > 0 && (at_word_end() || ((take('e') || take('E')) && integer(power)));
     power -= int64_t(after);
@@ -129,6 +130,13 @@ class MeshText {
     return byte == '-';
   }
 
+  // Most coordinates have one digit before the point.
+  bool one_digit(uint64_t& value) {
+    if (left() < 2 || at_[1] != '.' || unsigned(*at_ - '0') > 9) return false;
+    value = *at_++ - '0';
+    return true;
+  }
+
   // The digits that eight bytes start with. A loop would mispredict its end whenever the lengths of numbers vary.
   struct Digits {
     uint64_t bytes;
@@ -156,10 +164,13 @@ class MeshText {
     const uint8_t* first = at_;
     while (left() >= 8) {
       const Digits run = digits_at(at_);
-      if (run.count == 0) break;
-      value = value * kScales[run.count] + run.value();
-      at_ += run.count;
-      if (run.count < 8) return at_ - first;
+      if (run.count < 8) {
+        if (run.count) value = value * kScales[run.count] + run.value();
+        at_ += run.count;
+        return at_ - first;
+      }
+      value = value * kScales[8] + run.value();
+      at_ += 8;
     }
     for (; at_ < end_ && *at_ >= '0' && *at_ <= '9'; ++at_) value = value * 10 + (*at_ - '0');
     return at_ - first;
