@@ -54,7 +54,10 @@ def random_column(rng, count, depth):
         return pa.array(rng.integers(0, 100, count).astype(rng.choice(["i1", "u2", "i4", "u8", "f4", "f8", "?"])))
     if choice < 6:
         words = ["é" * length + "\0" * (length % 2) for length in rng.integers(0, 5, count)]
-        return pa.array(words, [pa.string(), pa.large_string(), pa.binary()][choice - 3])
+        array = pa.array(
+            words, [pa.string(), pa.string_view() if depth == 2 else pa.large_string(), pa.binary()][choice - 3]
+        )
+        return array.dictionary_encode() if choice == 3 and rng.random() < 0.5 else array
     if choice == 6:
         return pa.StructArray.from_arrays([random_column(rng, count, depth - 1) for _ in "pq"], ["p", "q"])
     if choice == 7:

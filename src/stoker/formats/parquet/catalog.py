@@ -119,7 +119,7 @@ def _widen(pa: Any, types: dict[str, Any], schema: Any) -> str:
     """Makes `types` hold the values of this schema too, or leaves it alone and says why it cannot."""
     wider = {}
     for field in schema:
-        name, kind = field.name, field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+        name, kind = field.name, _plain(pa, field.type)
         if name in wider:
             return f'it has two columns named "{name}". Rename one, or leave both out with columns=.'
         if name in types:
@@ -133,3 +133,20 @@ def _widen(pa: Any, types: dict[str, Any], schema: Any) -> str:
                 )
     types.update(wider)
     return ""
+
+
+def _plain(pa: Any, kind: Any) -> Any:
+    """Without dictionaries, which differ from file to file, or views, whose rows pyarrow cannot reorder."""
+    types = pa.types
+    if types.is_dictionary(kind):
+        return _plain(pa, kind.value_type)
+    if types.is_string_view(kind) or types.is_binary_view(kind):
+        return pa.large_string() if types.is_string_view(kind) else pa.large_binary()
+    if types.is_struct(kind):
+        return pa.struct([field.with_type(_plain(pa, field.type)) for field in kind])
+    if types.is_map(kind):
+        return pa.map_(*(field.with_type(_plain(pa, field.type)) for field in (kind.key_field, kind.item_field)))
+    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+        item = kind.value_field.with_type(_plain(pa, kind.value_type))
+        return pa.large_list(item) if types.is_large_list(kind) else pa.list_(item, getattr(kind, "list_size", -1))
+    return kind
