@@ -31,6 +31,7 @@ BAD_JSON = {
     b'{"n": true, "s": "a"}': "is not int64",
     b'{"n": 9, "s": 9}': "is not str",
     b'{"n": 9, "s": "\\ud800"}': "surrogate",
+    b'{"n": 9, "s": "a", "\\ud800": 1}': "it has a key",
     b'{"n": 9, "s": "caf\xe9"}': "encoding=",
     b'{"n": ' + b"9" * 5000 + b"}": "thousands of digits",
     b'{"n": 9, "s": ' + b"[" * 200_000 + b"]" * 200_000 + b"}": f"limit of {NESTING}",
@@ -56,6 +57,14 @@ def test_a_bad_row_comes_in_its_place_and_goes_alone(tmp_path, read, bad, messag
     for chunk_rows in (1, 2, None):
         assert survivors(read(path), chunk_rows=chunk_rows) == (good, [str(caught.value)])
     assert [batch["n"].tolist() for batch in read(path).batch(4).ignore_errors()] == [[0, 1, 2, 3], [4, 5]]
+
+
+def test_bad_rows_scattered_through_a_large_chunk_keep_their_lines(tmp_path):
+    bad = set(random.Random(0).sample(range(5000), 40))
+    path = save(tmp_path / "file", "n,s\n" + "".join(f"{'?' if n in bad else n},a\n" for n in range(5000)))
+    kept, errors = survivors(stoker.read_csv(path), chunk_rows=5000)
+    assert [row["n"] for row in kept] == [n for n in range(5000) if n not in bad]
+    assert [error.split(":")[0] for error in errors] == [f"{path}, line {n + 2}" for n in sorted(bad)]
 
 
 def test_json_that_spans_lines_cannot_make_up_for_two_values_on_one(tmp_path):

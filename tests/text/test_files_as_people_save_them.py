@@ -59,8 +59,8 @@ def test_the_first_accent_may_come_late(tmp_path, encoding):
 
 @pytest.mark.parametrize("encoding", ["cp1251", "shift_jis", "utf-8-sig"])
 def test_another_encoding_can_be_named(tmp_path, encoding):
-    path = save(tmp_path / "file", "слово,n\nмир,1\n", encoding)
-    assert rows(stoker.read_csv(path, encoding=encoding)) == [{"слово": "мир", "n": 1}]
+    path = save(tmp_path / "file", "слово,n\nжди,1\n", encoding)
+    assert rows(stoker.read_csv(path, encoding=encoding)) == [{"слово": "жди", "n": 1}]
 
 
 def with_prices(*prices, **style):
@@ -102,6 +102,7 @@ LAYOUTS = {
     "a last delimiter below the header only": each_row(lambda line: line + ",", first=1),
     "a last delimiter in the header only": CLEAN.replace("\n", ",\n", 1),
     "spaces after delimiters": re.sub(r",(?! )", ", ", CLEAN),
+    "spaces after some delimiters": CLEAN.replace(",", ", ", 4).replace("\n3,Ann,", "\n 3,   Ann, "),
     "spaces after names": CLEAN.replace("id,name,price", "id ,name ,price "),
 }
 
@@ -136,6 +137,7 @@ def test_files_of_every_layout_read_and_mix_together(tmp_path):
         ("Price, EUR;n\n1,5;2\n3,5;4\n", [{"Price, EUR": 1.5, "n": 2}, {"Price, EUR": 3.5, "n": 4}]),
         ("id,tags\n1,a|b|c\n2,d|e|f\n", [{"id": 1, "tags": "a|b|c"}, {"id": 2, "tags": "d|e|f"}]),
         (",value\n0,5\n1,6\n", [{"column_1": 0, "value": 5}, {"column_1": 1, "value": 6}]),
+        ("a, b\n x,    y\n", [{"a": "x", "b": "y"}]),
         ("0,1\n5,6\n", [{"0": 5, "1": 6}]),
         ("land,2019,2020\nFr,5,6\n", [{"land": "Fr", "2019": 5, "2020": 6}]),
         ('"two\nlines",n\na,1\n', [{"two\nlines": "a", "n": 1}]),
@@ -165,7 +167,7 @@ def test_small_tables(tmp_path, text, expected):
         (
             "a,a\n1,2\n",
             'line 1: 2 columns are named "a".*names=',
-            {"names": "a b".split(), "header": 1},
+            {"names": ["a", "b"], "header": 1},
             {"a": 1, "b": 2},
         ),
         ('a\tb\n"Hi" I said\t1\nno\t2\n', "line 2: .*quoted=False", {"quoted": False}, {"a": '"Hi" I said', "b": 1}),
@@ -195,6 +197,20 @@ def test_a_header_that_is_shorter_than_its_rows_is_not_taken_for_a_title(tmp_pat
     kept, errors = survivors(stoker.read_csv(save(tmp_path / "file", "a,b\nx,y,z\nu,v,w\np,q\nr,s,t\n")))
     assert kept == [{"a": "p", "b": "q"}]
     assert len(errors) == 3
+
+
+def test_a_header_with_broken_quotes_is_not_taken_for_a_title(tmp_path):
+    with pytest.raises(stoker.DataError, match=r"line 1: .*quoted=False"):
+        rows(stoker.read_csv(save(tmp_path / "file", '"a" (m),b\nx,y\nu,v\n')))
+
+
+def test_a_header_past_the_end_is_an_error(tmp_path):
+    with pytest.raises(stoker.DataError, match="line 9: there is no header here"):
+        rows(stoker.read_csv(save(tmp_path / "file", CLEAN), header=9))
+
+
+def test_a_stray_zero_byte_does_not_make_a_file_utf_16(tmp_path):
+    assert rows(stoker.read_text(save(tmp_path / "file", "Café\0\n“end”\n"))) == ["Café\0", "“end”"]
 
 
 def test_the_real_files_match_the_csv_module(samples):

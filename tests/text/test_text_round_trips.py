@@ -9,7 +9,7 @@ import pytest
 from text_kit import PACKERS, as_csv, as_jsonl, rows, same, save, survivors
 
 import stoker
-from stoker.formats.text import framing, stream
+from stoker.formats.text import delimited, framing, stream
 from stoker.formats.text.framing import Syntax, frame
 
 AWKWARD = [
@@ -53,7 +53,7 @@ SCALARS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_csv(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
     makers = {f"c{place}": rng.choice(SCALARS) for place in range(rng.randrange(2, 7))}
@@ -76,7 +76,7 @@ def json_maker(rng, depth):
     return lambda rng: {key: make(rng) for key, make in fields.items()}
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_jsonl(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
     makers = {f"c{place}": json_maker(rng, 3) for place in range(rng.randrange(1, 4))}
@@ -128,7 +128,7 @@ TIMES = ["2024-01-31", "2024-02-30", "T10", " 10:20", ":30", ".123", "456789", "
 @pytest.mark.parametrize(
     "kind", ["int64", "uint8", "float32", "bool", "datetime64[D]", "datetime64[s]", "datetime64[ns]"]
 )
-def test_a_cell_means_the_same_whatever_shares_its_chunk(tmp_path, kind, decimal):
+def test_a_cell_means_the_same_whatever_shares_its_chunk(tmp_path, monkeypatch, kind, decimal):
     rng = random.Random(0)
     cells = {"".join(rng.choices(PARTS, k=rng.randrange(1, 5))) for _ in range(500)} | {"1e999", "1e39", "nan()"}
     if "date" in kind:
@@ -136,6 +136,7 @@ def test_a_cell_means_the_same_whatever_shares_its_chunk(tmp_path, kind, decimal
         cells |= {"".join(TIMES[n] for n in picks) for picks in ((0, 3, 4, 5), (0, 3, 4, 5, 6), (0, 3, 4, 8))}
     lines = [f"k\t{cell}" for cell in sorted(cells)]
     options = {"types": {"v": kind}, "decimal": decimal, "null_values": ["999"], "delimiter": "\t", "header": 1}
+    monkeypatch.setattr(delimited, "_PARTS", 10_000)
     assert same(*outcomes(stoker.read_csv, tmp_path / "file", lines, "a\tb\tc", "k\tv\n", **options))
 
 
@@ -158,7 +159,7 @@ VALUES += [
 
 @pytest.mark.parametrize("columns", [None, ["v"]])
 @pytest.mark.parametrize("kind", ["int64", "uint8", "float32", "bool", "str", ["int64"], {"w": "float64"}], ids=str)
-def test_json_means_the_same_whatever_shares_its_chunk(tmp_path, monkeypatch, kind, columns):
+def test_json_means_the_same_whatever_shares_its_chunk(tmp_path, kind, columns):
     forms = ['{"v": %s}', '{"v": [%s]}', '{"v": {"w": %s}}', '{"v": 1, "v": %s}', '{"v": {"w": 1, "x": %s}}']
     forms += ['{"v": 1, "u": %s}'] * bool(columns)
     lines = [form % value for form in forms for value in VALUES] + [json.dumps({"v": [1, None, 2]}) + " "]

@@ -8,7 +8,6 @@ from typing import Any
 
 from stoker.dataset import Dataset
 from stoker.errors import PipelineError, whole_number
-from stoker.storage.files import Files
 from stoker.storage.paths import Paths, expand
 
 
@@ -38,7 +37,7 @@ def read_csv(
     """
     from stoker.formats.text.delimited import Delimited
     from stoker.formats.text.dialect import Options
-    from stoker.formats.text.source import CsvFiles
+    from stoker.formats.text.source import CsvFiles, KnownFiles
 
     if delimiter is not None and not (
         isinstance(delimiter, str) and len(delimiter) == 1 and delimiter.isascii() and delimiter not in '"\r\n\0'
@@ -62,7 +61,7 @@ def read_csv(
         _strings("columns", columns),
         frozenset(name for name, kind in kinds.items() if kind.kind not in "iuf"),
     )
-    files = Files.of(expand(paths))
+    files = KnownFiles.of(expand(paths))
     settings = ("unquoted",) * (not quoted)
     return Dataset(CsvFiles((), files, parser=Delimited.of(files, options, kinds, fill_nulls), settings=settings))
 
@@ -82,19 +81,19 @@ def read_jsonl(
     A null or a missing key is an error, unless `fill_nulls` gives one value for all columns, or a dict of them.
     """
     from stoker.formats.text.jsonl import JsonLines
-    from stoker.formats.text.source import JsonlFiles
+    from stoker.formats.text.source import JsonlFiles, KnownFiles
 
     arguments = _codec(encoding), _strings("columns", columns), _kinds(types, json=True), fill_nulls
-    files = Files.of(expand(paths))
+    files = KnownFiles.of(expand(paths))
     return Dataset(JsonlFiles((), files, parser=JsonLines.of(files, *arguments)))
 
 
 def read_text(paths: Paths, *, encoding: str | None = None) -> Dataset:
     """A string for each line of plain or compressed files, without its line end. Empty lines are kept."""
     from stoker.formats.text.plain import PlainText
-    from stoker.formats.text.source import TextFiles
+    from stoker.formats.text.source import KnownFiles, TextFiles
 
-    return Dataset(TextFiles((), Files.of(expand(paths)), parser=PlainText(_codec(encoding))))
+    return Dataset(TextFiles((), KnownFiles.of(expand(paths)), parser=PlainText(_codec(encoding))))
 
 
 def _codec(encoding: str | None) -> str | None:

@@ -42,6 +42,8 @@ def _notation(point: str, thousands: str) -> tuple[re.Pattern[str], dict[int, An
 
 
 _NOTATIONS = {".": _notation(".", ","), ",": _notation(",", ".")}
+_ANY_NUMBER = re.compile("|".join(pattern.pattern for pattern, _ in _NOTATIONS.values()), re.ASCII)
+_SHORT_NUMBER = re.compile(r"-?\d{1,20}+(?:\.\d{1,20}+)?", re.ASCII)
 
 
 def readings(cell: str) -> dict[str, str]:
@@ -51,7 +53,13 @@ def readings(cell: str) -> dict[str, str]:
     return {mark: cell.translate(plain) for mark, (pattern, plain) in _NOTATIONS.items() if pattern.fullmatch(cell)}
 
 
+def is_number(cell: str) -> bool:
+    return len(cell) <= _LONGEST_NUMBER and _ANY_NUMBER.fullmatch(cell) is not None
+
+
 def _number(cell: str, marks: Marks) -> str | None:
+    if _SHORT_NUMBER.fullmatch(cell) and (marks.decimal == "." or "." not in cell):
+        return cell
     if marks.decimal:
         pattern, plain = _NOTATIONS[marks.decimal]
         return cell.translate(plain) if len(cell) <= _LONGEST_NUMBER and pattern.fullmatch(cell) else None
@@ -116,7 +124,7 @@ def _time(kind: np.dtype[Any], cell: str) -> Any:
 def shapes_of(cells: Sequence[str], nulls: Collection[str]) -> Counter[str]:
     """Counts cells by their form, with every digit but a leading zero made 1. Numbers have few forms."""
     kept = [cell for cell in cells if cell not in nulls] if nulls else cells
-    text = ("\0" + "\0".join(kept)).encode().replace(b"\x000", b"\0\1").replace(b"\0-0", b"\0-\1")
+    text = ("\0" + "\0".join(kept)).encode(errors="replace").replace(b"\x000", b"\0\1").replace(b"\0-0", b"\0-\1")
     shapes: Counter[str] = Counter()
     for shape, count in Counter(text.translate(_SHAPES).decode().split("\0")).items():
         if (shape := shape.strip()) not in NULLS:

@@ -30,6 +30,7 @@ from stoker.storage.files import Files
 _REFUSED: Any = object()
 _SPELLINGS = [(form(word), value) for word, value in BOOLEANS.items() for form in (str.lower, str.upper, str.title)]
 _FIRST_LINES = 10
+_PARTS = 16
 
 
 @frozen
@@ -52,8 +53,10 @@ class Delimited:
             dialects[number] = found[0]
             return found[0].syntax, found[1]
 
+        in_python = False
         for number, rows in tables.sample(files, begin):
             syntax, marks, names, widths = dialects[number]
+            in_python |= syntax.padded and syntax.quoted and any('"' in row for row in rows)
             split = [cells for cells in map(syntax.cells, rows) if len(cells) in widths]
             for name, cells in zip(names, _transposed(split, len(names)), strict=True):
                 if name is not None:
@@ -72,9 +75,7 @@ class Delimited:
             if kind is TEXT
             and (isinstance(fill_for(fill_nulls, name), str) or (found[name] is None and name not in types))
         )
-        in_python = any(dialect.syntax.padded for dialect in dialects.values()) or any(
-            kind is not TEXT and not tallies[name].plain for name, kind in kinds.items()
-        )
+        in_python |= any(kind is not TEXT and not tallies[name].plain for name, kind in kinds.items())
         return Delimited(options, kinds, fill_nulls, empty_is_null, in_python)
 
     def begin(self, files: Files, number: int) -> tuple[Origin, Syntax, Place]:
@@ -117,7 +118,15 @@ class Delimited:
             return pyarrow().table({name: pyarrow().nulls(len(chunk), kind) for name, kind in self._types.items()}), {}
         rows = chunk.block.items.tolist()
         table = None if chunk.failures else self._by_arrow(rows, dialect)
-        return (table, {}) if table is not None else self._by_python(rows, chunk, dialect)
+        if table is not None:
+            return table, {}
+        if self.in_python or len(rows) <= 2 * _PARTS:
+            return self._by_python(rows, chunk, dialect)
+        # A few bad rows should not cost all the others their speed.
+        size = -(-len(rows) // _PARTS)
+        parts = {at: self._table(chunk.take(slice(at, at + size)), dialect) for at in range(0, len(rows), size)}
+        complaints = {at + row: why for at, (_, found) in parts.items() for row, why in found.items()}
+        return pyarrow().concat_tables(table for table, _ in parts.values()), complaints
 
     @functools.cached_property
     def _types(self) -> dict[str, Any]:
@@ -127,7 +136,14 @@ class Delimited:
         pa, csv = pyarrow(), pyarrow("pyarrow.csv")
         syntax, marks, names, widths = dialect
         data = b"\n".join([*rows, b""])
-        if syntax.padded or data.startswith(codecs.BOM_UTF8) or (source := tables.arrow_input(data)) is None:
+        if syntax.padded:
+            if syntax.quoted and b'"' in data:
+                return None
+            data = data.lstrip(b" ")
+            for before in (syntax.delimiter.encode(), b"\n"):
+                while before + b" " in data:
+                    data = data.replace(before + b" " * 16, before).replace(before + b" ", before)
+        if data.startswith(codecs.BOM_UTF8) or (source := tables.arrow_input(data)) is None:
             return None
         if not marks.decimal and not marks.lean and b"." in data and any(k.kind == "f" for k in self.kinds.values()):
             return None

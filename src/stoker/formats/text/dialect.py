@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stoker.errors import DataError
-from stoker.formats.text.cells import NULLS, Marks, readings, shapes_of
+from stoker.formats.text.cells import NULLS, Marks, is_number, readings, shapes_of
 from stoker.formats.text.framing import BAD_QUOTE, LINE_BYTES, TOO_LONG, Syntax, frame
 from stoker.formats.text.kinds import mostly
 from stoker.formats.text.lines import line_error, not_text
@@ -20,9 +20,9 @@ from stoker.storage.files import Files
 
 _DELIMITERS = ",;\t|"
 _JUDGED_ROWS = 100
-_JUDGED_CELLS = 4000
+_JUDGED_CELLS = 1000
 _LEAST_LINES = 8
-_SEP_LINE = re.compile(rb'"?sep=([^\w"\r\n])"?[,;\t]*(?=[\r\n])', re.IGNORECASE)
+_SEP_LINE = re.compile(rb'"?sep=([,;\t|:^~ ])"?[,;\t]*(?=[\r\n])', re.IGNORECASE)
 _LINE_END = re.compile(rb"\r\n|\n|\r")
 _NAME_THE_HEADER = "Pass header= with the number of the header's line, or names=[...] if the file has none."
 
@@ -58,7 +58,7 @@ class _Row(NamedTuple):
 
     @property
     def used(self) -> int:
-        return max((place + 1 for place, cell in enumerate(self.cells) if cell), default=0)
+        return next((place for place in range(len(self.cells), 0, -1) if self.cells[place - 1]), 0)
 
     @property
     def filled(self) -> int:
@@ -85,7 +85,8 @@ class _Head(NamedTuple):
             if number not in found.faults:
                 text = self.data[start:stop].decode(errors="surrogateescape")
                 stripped = [cell.strip() for cell in syntax.cells(text)]
-                rows.append(_Row(stripped, self.start.line + line, text.count("\n") + 1, self.start.offset + start))
+                lines = 1 + text.count("\n") + text.count("\r") - text.count("\r\n")
+                rows.append(_Row(stripped, self.start.line + line, lines, self.start.offset + start))
                 cells += len(stripped)
         return rows
 
@@ -105,23 +106,30 @@ def find_dialect(files: Files, number: int, options: Options) -> tuple[Dialect, 
     head = _read_head(files, number, options)
     delimiters = options.delimiter or _DELIMITERS
     if options.header:
-        head = head.after(options.header - 1)
+        if head.data and not (head := head.after(options.header - 1)).data.strip():
+            raise line_error(head.path, options.header, f"there is no header here. {_NAME_THE_HEADER}")
     elif hint := _SEP_LINE.match(head.data):
-        head, delimiters = head.after(1), options.delimiter or hint[1].decode("latin-1")
+        head, delimiters = head.after(1), options.delimiter or hint[1].decode()
     if head.whole and not head.data.strip(f" \t\r\n{delimiters}".encode()):
         return None
-    guess = _best([_guess(head, delimiter, options) for delimiter in delimiters if delimiter.isascii()], head)
+    present = [delimiter for delimiter in delimiters if delimiter == delimiters[0] or delimiter.encode() in head.data]
+    guess = _best([_guess(head, delimiter, options) for delimiter in present], head)
     if guess.error:
         raise guess.error
     if guess.header:
-        found = frame(
-            head.data[guess.header.offset - head.start.offset :], guess.syntax._replace(skips_blank=False), True
-        )
-        lines = found.lines.item(1) if len(found.lines) > 1 else found.used_lines
-        head = head.after(guess.header.line - head.start.line + lines)
+        _check_titles(head, guess.header, guess.syntax)
+        head = head.after(guess.header.line + guess.header.lines - head.start.line)
     names = _names(guess, head, options)
     widths = tuple(dict.fromkeys((guess.width, len(options.names or (guess.header.cells if guess.header else ())))))
-    return Dialect(guess.syntax, _marks(head, guess.syntax, names, options), names, widths), head.start
+    return Dialect(guess.syntax, _marks(head, guess.syntax, names, widths, options), names, widths), head.start
+
+
+def _check_titles(head: _Head, header: _Row, syntax: Syntax) -> None:
+    """A header whose quotes are broken must not pass for a title."""
+    titles = frame(head.data[: header.offset - head.start.offset], syntax, True)
+    for row, why in titles.faults.items():
+        if head.data.count(syntax.delimiter.encode(), titles.starts[row], titles.stops[row]) + 1 >= len(header.cells):
+            raise line_error(head.path, head.start.line + titles.lines.item(row), why)
 
 
 def _read_head(files: Files, number: int, options: Options) -> _Head:
@@ -203,17 +211,12 @@ def _guess(head: _Head, delimiter: str, options: Options) -> _Guess:
     else:
         usual = width
     cells = [cell for row in [header, *body] if row for cell in row.cells if cell]
-    numbers = sum(map(_is_number, cells))
-    foreign = sum(
-        any(mark in cell for mark in _DELIMITERS.replace(delimiter, "")) and not _is_number(cell) for cell in cells
-    )
+    numbers = sum(map(is_number, cells))
+    others = frozenset(_DELIMITERS) - {delimiter}
+    foreign = sum(not others.isdisjoint(cell) and not is_number(cell) for cell in cells)
     score = widths[usual] / widths.total() + (numbers - foreign / 2) / max(len(cells), 1) + (first == 0) / 2
     syntax = syntax._replace(padded=syntax.padded and _is_padded(head, syntax, [*rows[first:]]))
     return _Guess(syntax, width, header, body, score, error)
-
-
-def _is_number(cell: str) -> bool:
-    return bool(readings(cell))
 
 
 def _is_padded(head: _Head, syntax: Syntax, rows: list[_Row]) -> bool:
@@ -238,7 +241,7 @@ def _header(rows: list[_Row], width: int, path: str, delimiter: str) -> tuple[in
 
     def is_titles(row: _Row) -> bool:  # It has words where the rows below have numbers.
         cells = [row.cells[place] for place in numeric if place < len(row.cells)]
-        return any(cells) and not any(map(_is_number, cells))
+        return any(cells) and not any(map(is_number, cells))
 
     def after_gap(place: int) -> bool:
         return place > 0 and rows[place].line > rows[place - 1].line + rows[place - 1].lines
@@ -256,7 +259,7 @@ def _header(rows: list[_Row], width: int, path: str, delimiter: str) -> tuple[in
         if narrower or (
             len(above) < 3
             and is_titles(below)
-            and not any(map(_is_number, below.cells))
+            and not any(map(is_number, below.cells))
             and below.cells != above[0].cells
             and (len(above) == 1 or all(map(is_titles, above)))
         ):
@@ -274,14 +277,14 @@ def _header(rows: list[_Row], width: int, path: str, delimiter: str) -> tuple[in
 
 def _holds_numbers(cells: Sequence[str]) -> bool:
     values = [cell for cell in cells if cell not in NULLS]
-    return 2 * sum(map(_is_number, values)) > len(values)
+    return 2 * sum(map(is_number, values)) > len(values)
 
 
 def _is_data(row: _Row, below: list[_Row]) -> bool:
     """It has a number above every column of numbers, and they are not 0, 1, 2 or a run of years."""
     columns = zip(row.cells, zip(*(other.cells for other in below or [row]), strict=True), strict=False)
     cells = [cell for cell, column in columns if cell not in NULLS and _holds_numbers(column)]
-    if not cells or not all(map(_is_number, cells)):
+    if not cells or not all(map(is_number, cells)):
         return False
     if not all(cell.isascii() and cell.isdigit() for cell in cells):
         return True
@@ -311,20 +314,22 @@ def _names(guess: _Guess, head: _Head, options: Options) -> tuple[str | None, ..
     return names
 
 
-def _marks(head: _Head, syntax: Syntax, names: tuple[str | None, ...], options: Options) -> Marks:
+def _marks(
+    head: _Head, syntax: Syntax, names: tuple[str | None, ...], widths: tuple[int, ...], options: Options
+) -> Marks:
     """A number such as 0,5 or 1,234.5 shows the mark for the whole file. One such as 1,234 does not."""
     if options.decimal:
         return Marks(options.decimal)
     lean = "" if syntax.delimiter == ";" else "."
     if (lean and b"," not in head.data) or (syntax.delimiter == "," and b'"' not in head.data):
         return Marks("." if b"." in head.data else None, lean)
-    rows = [row for row in head.rows(syntax) if len(row.cells) in range(len(names) - 1, len(names) + 2)]
+    rows = [row for row in head.rows(syntax) if len(row.cells) in widths]
     votes: Counter[str] = Counter()
     doubts = []
     for place, name in enumerate(names):
         if name not in (options.columns or names) or name in options.text_columns:
             continue
-        cells = [row.cells[place].encode(errors="replace").decode() for row in rows if place < len(row.cells)]
+        cells = [row.cells[place] for row in rows if place < len(row.cells)]
         found = [(readings(shape), count) for shape, count in shapes_of(cells, options.null_values).items()]
         numbers = sum(count for ways, count in found if ways)
         if mostly(numbers, sum(count for _, count in found) - numbers):

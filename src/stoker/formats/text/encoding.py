@@ -16,9 +16,10 @@ def detect_encoding(data: bytes, name: str) -> str:
 
     found = chardet.detect(data, max_bytes=len(data) or 1, include_encodings=_CANDIDATES)["encoding"]
     if found is None:
+        archive = " If it is a zip archive or a workbook, unpack it or save it as CSV." * data.startswith(b"PK\3\4")
         raise DataError(
             f"{name}: does not look like text, since it starts with {data[:16]!r} and holds control characters. "
-            'If it is text, name its encoding, as in encoding="utf-8".',
+            f'If it is text, name its encoding, as in encoding="utf-8".{archive}',
             name,
         )
     return codecs.lookup(found).name

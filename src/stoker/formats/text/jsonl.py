@@ -147,7 +147,7 @@ class JsonLines:
 
     def _fields(self, record: dict[str, Any], kinds: dict[str, Kind], prefix: str) -> dict[str, Any]:
         if not self.skips_others and not record.keys() <= kinds.keys():
-            key = prefix + next(key for key in record if key not in kinds)
+            key = prefix + next(key for key in record if key not in kinds).encode(errors="backslashreplace").decode()
             raise _Refusal(
                 f'it has a key "{key}", which the rows that were sampled lack. Pass columns= to leave it out, or '
                 "types= to add it."
@@ -276,7 +276,7 @@ def _by_key(records: list[dict[str, Any]]) -> dict[str, list[Any]]:
     for record in records:
         for key, value in record.items():
             fields.setdefault(key, []).append(value)
-    return fields
+    return {key: values for key, values in fields.items() if not _SURROGATE.search(key)}  # Arrow cannot name those.
 
 
 def _kind_of(values: list[Any], fill: Any) -> Kind:

@@ -31,8 +31,28 @@ class Parser(Protocol):
         """Takes a chunk of `Lines`."""
 
 
+class KnownFiles(Files):
+    """Remembers how the files of one source are laid out, so that later passes need not work it out again."""
+
+    @functools.cached_property
+    def _known(self) -> dict[int, tuple[Origin, Syntax, Place]]:
+        return {}
+
+    @functools.cached_property
+    def _dialects(self) -> dict[object, object]:
+        return {}
+
+    def begin(self, parser: Parser, number: int) -> tuple[Origin, Syntax, Place]:
+        if number not in self._known:
+            (path, dialect), syntax, first = parser.begin(self, number)
+            # Most files are alike, and a dialect holds the name of every column.
+            self._known[number] = Origin(path, self._dialects.setdefault(dialect, dialect)), syntax, first
+        return self._known[number]
+
+
 @frozen
 class TextFiles(FileStream):
+    files: KnownFiles
     parser: Parser
     settings: tuple[str, ...] = ()  # the options that decide which lines are rows
     call: ClassVar[str] = "read_text"
@@ -45,7 +65,7 @@ class TextFiles(FileStream):
         return f"line {ordinal} of {self.files.paths[split]}"
 
     def open_split(self, split: int, state: State | None, scope: Scope, strided: bool) -> Cursor:
-        return LineCursor(self.files, split, functools.partial(self.parser.begin, self.files, split), state, scope)
+        return LineCursor(self.files, split, functools.partial(self.files.begin, self.parser, split), state, scope)
 
     def size_left(self, split: int, state: State | None) -> int:
         size, offset = self.files.versions[split].size, state["offset"] if state else 0

@@ -107,7 +107,7 @@ def _raising(error: Exception) -> Iterator[bytes]:
 
 def _telling_sample(piece: bytes, at_start: bool) -> bytes:
     """The first stretch that is more than ASCII. It is short, or one damaged byte would rule UTF-8 out."""
-    if at_start and (b"\0" in piece[:256] or piece.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))):
+    if at_start and (piece.count(0, 0, 256) > 1 or piece.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))):
         return piece[:_SAMPLE_BYTES]
     words = None if piece.isascii() else _FIRST_WORDS.search(piece)
     # The space keeps bytes in the middle of a file from passing for a byte-order mark.
