@@ -34,12 +34,20 @@ def to_columns(table: Any, fill_nulls: Any = None) -> tuple[Columns, Complaints]
     blocks, complaints, start = [], {}, 0
     for batch in table.combine_chunks().to_batches() if isinstance(table, pa.Table) else [table]:
         nest, found = _Converter(pa).fields(batch.schema.names, batch.columns, fill, "")
-        blocks.append(Columns(*nests.flatten(nest)))
+        blocks.append(_block(nest))
         complaints |= {start + row: complaint for row, complaint in found.items()}
         start += len(batch)
     block = blocks[0].join(blocks[1:]) if blocks[1:] else blocks[0]
     assert isinstance(block, Columns)
     return block, complaints
+
+
+def _block(nest: dict[str, Any]) -> Columns:
+    """Walking and measuring a wide table as a general nest would cost as much as converting it."""
+    leaves = list(nest.values())
+    if all(type(leaf) is np.ndarray and not leaf.dtype.hasobject for leaf in leaves):
+        return Columns(nests.Layout.of_dict(list(nest)), leaves, sum(leaf.nbytes for leaf in leaves))
+    return Columns(*nests.flatten(nest))
 
 
 def check_fills(schema: Any, fill_nulls: Any) -> None:

@@ -17,7 +17,7 @@ from stoker.runtime.lifetime import Lifetime
 
 MOST_ROW_BYTES = 1 << 30
 
-_BUFFER_BYTES = 64 << 10  # for each column; without it pyarrow reads a column of the group whole
+_BUFFER_BYTES = 16 << 10  # for each column; without it pyarrow reads a column of the group whole
 _PAGE_BYTES = 128 << 10  # a guess, since a footer does not give the size of pages
 _LEVEL_BYTES = 8  # for each value of a nested column: two levels of 16 bits, in buffers that grow by doubling
 _MOST_ROWS = 1 << 16
