@@ -31,7 +31,8 @@ def to_columns(table: Any, fill_nulls: Any = None) -> tuple[Columns, Complaints]
     """
     pa = pyarrow()
     fill = _NO_FILL if fill_nulls is None else fill_nulls
-    blocks, complaints, start = [], {}, 0
+    complaints: Complaints = {}
+    blocks, start = [], 0
     for batch in table.combine_chunks().to_batches() if isinstance(table, pa.Table) else [table]:
         nest, found = _Converter(pa).fields(batch.schema.names, batch.columns, fill, "")
         blocks.append(_block(nest))
