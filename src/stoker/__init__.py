@@ -6,10 +6,15 @@ from stoker.formats.tfrecord.features import Fixed, Ragged, Raw, Steps
 from stoker.loader import Loader
 from stoker.runtime.ragged import RaggedArray
 from stoker.runtime.run import Skipped
+from stoker.sources.arrays import read_hdf5, read_npy
+from stoker.sources.files import load, read_files, register_loader
 from stoker.sources.general import from_arrays, from_generator, from_sequence, list_files, mix
 from stoker.sources.general import range as range
 from stoker.sources.general import zip as zip
+from stoker.sources.parquet import read_parquet
+from stoker.sources.text import read_csv, read_jsonl, read_text
 from stoker.sources.tfrecord import read_tfrecord, write_tfrecord
+from stoker.sources.webdataset import read_webdataset
 
 __version__ = "0.1.0"
 
@@ -34,7 +39,17 @@ __all__ = [
     "from_generator",
     "from_sequence",
     "list_files",
+    "load",
     "mix",
+    "read_csv",
+    "read_files",
+    "read_hdf5",
+    "read_jsonl",
+    "read_npy",
+    "read_parquet",
+    "read_text",
     "read_tfrecord",
+    "read_webdataset",
+    "register_loader",
     "write_tfrecord",
 ]
