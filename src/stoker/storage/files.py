@@ -7,7 +7,7 @@ import os
 import stat
 import zlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from stoker import _native
 from stoker.errors import StorageError
@@ -37,14 +37,48 @@ def _unreadable(path: str, number: int) -> StorageError:
     return StorageError(f"{path}: cannot be read: {os.strerror(number)}. Check the file and its permissions.")
 
 
+def _changed(path: str) -> StorageError:
+    return StorageError(f"{path}: changed while it was being read. Let its writer finish, then start the pass again.")
+
+
 class Files:
     """Holds no descriptor: each read opens its file, so there is nothing to close or to run out of."""
 
     def __init__(self, paths: Sequence[str], versions: Sequence[Version]) -> None:
         self.paths = paths
-        self.versions = versions
+        self.versions = list(versions)
         listed = zip(paths, versions, strict=True)
         self.native = _native.Files([(os.fsencode(path), v.size, v.modified_ns) for path, v in listed])
+        self._newer: Self | None = None
+
+    @classmethod
+    def of(cls, paths: Sequence[str], *options: Any) -> Self:
+        """The files as they are now, under names that outlast a change of the working folder."""
+        paths = [os.path.join(os.getcwd(), path) for path in paths]
+        return cls(paths, [version_of(path) for path in paths], *options)
+
+    def options(self) -> tuple[Any, ...]:
+        """The further arguments of a subclass. Whatever else it has learnt of the files, a copy learns again."""
+        return ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.paths, self.versions, *self.options())
+
+    def current(self) -> Self:
+        """These files as they are now: itself if none has changed."""
+        versions = [version_of(path) for path in self.paths]
+        if versions == self.versions:
+            return self
+        if self._newer is None or versions != self._newer.versions:
+            self._newer = type(self)(self.paths, versions, *self.options())
+        return self._newer
+
+    @functools.cached_property
+    def in_name_order(self) -> Self:
+        order = self.by_name
+        if order == sorted(order):
+            return self
+        return type(self)([self.paths[n] for n in order], [self.versions[n] for n in order], *self.options())
 
     @functools.cached_property
     def by_name(self) -> list[int]:
@@ -59,12 +93,23 @@ class Files:
             raise self.error(number, fault)
         return data
 
+    def local(self, number: int) -> str:
+        """The path for a library that does its own reading. Call it again after a read, to check for a change."""
+        now, then = version_of(self.paths[number]), self.versions[number]
+        if (now.size, now.modified_ns) != (then.size, then.modified_ns):
+            raise _changed(self.paths[number])
+        return self.paths[number]
+
+    def blame(self, number: int, error: BaseException) -> None:
+        """Raises if a library's error is the fault of the storage, and not of the bytes."""
+        self.read(number, 0, 1)
+        if isinstance(error, OSError) and error.errno:
+            raise _unreadable(self.paths[number], error.errno) from error
+
     def error(self, number: int, fault: _native.Fault) -> StorageError:
         if fault.problem is _native.Problem.UNREADABLE:
             return _unreadable(self.paths[number], fault.found)
-        return StorageError(
-            f"{self.paths[number]}: changed while it was being read. Let its writer finish, then start the pass again."
-        )
+        return _changed(self.paths[number])
 
     def sample(self, number: int) -> int:
         """A checksum of both ends of a file, which stays the same when the file is moved or copied."""
