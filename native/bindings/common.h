@@ -85,6 +85,7 @@ void bind_cache(nb::module_& module);
 void bind_process(nb::module_& module);
 void bind_weigh(nb::module_& module);
 void bind_memory(nb::module_& module);
+void bind_meshes(nb::module_& module);
 void bind_order(nb::module_& module);
 void bind_tfrecord(nb::module_& module);
 
