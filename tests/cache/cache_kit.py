@@ -1,5 +1,8 @@
 """What the tests of cache() share."""
 
+import dataclasses
+
+import numpy as np
 import pytest
 
 import stoker
@@ -37,6 +40,22 @@ def squares(count):
 
 def files(folder, ending):
     return sorted(folder.glob(f"stoker-*/{'?' * 16}.{ending}"))
+
+
+def shown(value):
+    """Equal only for values of the same types."""
+    kind = type(value)
+    if isinstance(value, dict):
+        return kind, [(shown(key), shown(item)) for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        return kind, [shown(item) for item in value]
+    if dataclasses.is_dataclass(value):
+        return kind, shown(vars(value))
+    if isinstance(value, stoker.RaggedArray):
+        return kind, shown(value.values), value.offsets.tolist()
+    if isinstance(value, np.ndarray | np.generic):
+        return kind, value.dtype, value.shape, shown(value.tolist())
+    return kind, repr(value)
 
 
 every_source = pytest.mark.parametrize("kind", ["positions", "stream", "generator"])

@@ -167,6 +167,23 @@ def test_closing_a_loader_ends_its_wait_for_another_filler(tmp_path):
     assert sorted(rows) == list(range(5))
 
 
+def test_a_child_forked_during_a_fill_does_not_disturb_it(tmp_path):
+    script = """
+dataset = stoker.range(400).map(noted).cache(sys.argv[1])
+rows = iter(dataset.loader(executor="inline"))
+seen = [int(next(rows)[0]) for _ in range(100)]
+if not (child := os.fork()):
+    os._exit([int(row[0]) for row in dataset.loader(executor="inline")] != list(range(400)))
+assert os.waitpid(child, 0)[1] == 0
+assert seen + [int(row[0]) for row in rows] == list(range(400))
+"""
+    done = run_script(PRELUDE + script, tmp_path)
+    assert done.returncode == 0, done.stderr
+    again = run_script(PRELUDE + "report(stoker.range(400).map(noted).cache(sys.argv[1]))", tmp_path)
+    assert finished(again) == [list(range(400)), []]
+    assert len(files(tmp_path, "rows")) == 1
+
+
 def four_processes(body, tmp_path):
     """Each waits until all have started."""
     (tmp_path / "ready").mkdir()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from cache_kit import files
+from cache_kit import files, shown
 from processes import run_script
 
 import stoker
@@ -26,22 +26,6 @@ class Pair(NamedTuple):
 class Mesh:
     vertices: object
     name: str
-
-
-def shown(value):
-    """Equal only for values of the same types."""
-    kind = type(value)
-    if isinstance(value, dict):
-        return kind, [(shown(key), shown(item)) for key, item in value.items()]
-    if isinstance(value, list | tuple):
-        return kind, [shown(item) for item in value]
-    if dataclasses.is_dataclass(value):
-        return kind, shown(vars(value))
-    if isinstance(value, stoker.RaggedArray):
-        return kind, shown(value.values), value.offsets.tolist()
-    if isinstance(value, np.ndarray | np.generic):
-        return kind, value.dtype, value.shape, shown(value.tolist())
-    return kind, repr(value)
 
 
 MAKERS = {

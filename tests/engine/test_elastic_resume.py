@@ -51,7 +51,7 @@ KEEPERS = [
     lambda ds: ds.map(lambda n: n + 1),
     lambda ds: ds.random_map(lambda n, rng: n),
     lambda ds: ds.filter(lambda n: n % 5),
-    lambda ds: ds.map(lambda n: n // bool(n % 7)).ignore_errors(),
+    lambda ds: ds.map(lambda n: int(n) // bool(n % 7)).ignore_errors(),
     lambda ds: ds.ignore_errors(max_errors=3),
     lambda ds: ds.shuffle(4),
     lambda ds: ds.shuffle(30),

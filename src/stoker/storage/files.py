@@ -44,6 +44,8 @@ def _changed(path: str) -> StorageError:
 class Files:
     """Holds no descriptor: each read opens its file, so there is nothing to close or to run out of."""
 
+    options_decide_rows = True  # as a choice of columns does, and the folder of an index does not
+
     def __init__(self, paths: Sequence[str], versions: Sequence[Version]) -> None:
         self.paths = paths
         self.versions = list(versions)
@@ -121,7 +123,8 @@ class Files:
 
     def fingerprinted(self) -> object:
         """What a cache's key holds. Inodes are left out, since machines that share a file may number it differently."""
-        return list(self.paths), [(v.size, v.modified_ns, v.changed_ns) for v in self.versions]
+        stamps = [(v.size, v.modified_ns, v.changed_ns) for v in self.versions]
+        return list(self.paths), stamps, self.options() if self.options_decide_rows else ()
 
     def fingerprint(self) -> str:
         """Tells these data from others, wherever they lie, from all sizes and samples of a few files."""

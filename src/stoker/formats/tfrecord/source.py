@@ -30,6 +30,8 @@ from stoker.storage.paths import Path, refuse_url
 class _Data(RecordFiles):
     """The files with their index, once it is needed. Datasets made from one source share it."""
 
+    options_decide_rows = False
+
     def __init__(self, paths: Sequence[str], versions: Sequence[Version], folder: str | None) -> None:
         super().__init__(paths, versions)
         self._folder = folder

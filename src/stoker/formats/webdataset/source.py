@@ -27,7 +27,7 @@ from stoker.storage.files import Files
 class WebDataset(FileStream):
     files: Archives
     decoder: Decoder
-    uses_index: bool
+    uses_index: bool = dataclasses.field(compare=False)
 
     call = "read_webdataset"
     row_name = "sample"
