@@ -212,3 +212,14 @@ def test_arguments_that_cannot_work(tmp_path):
         stoker.load(["a.off"])
     with pytest.raises(stoker.StorageError, match=r"a\.off: cannot be read"):
         stoker.load(tmp_path / "a.off")
+
+
+def test_a_registered_loader_reaches_worker_processes(tmp_path):
+    (tmp_path / "a.txt").write_text("abc")
+    dataset = stoker.list_files(tmp_path).map(lambda path: stoker.load(path), executor="processes")
+    stoker.register_loader(".txt", lambda file: file.read()[::-1])
+    try:
+        assert list(dataset) == list(stoker.read_files(tmp_path).loader(executor="processes")) == [b"cba"]
+    finally:
+        stoker.register_loader(".txt", None)
+    assert list(dataset) == ["abc"]

@@ -154,3 +154,13 @@ def test_a_state_follows_the_data_and_fits_no_other(tmp_path, path, order):
     assert resumed(order(raw(moved)), state) == expected[100:]
     with pytest.raises(stoker.StateError, match="other data"):
         resumed(order(raw(save(path, numbered(SIZES, "s")))), state)
+
+
+def test_offsets_in_memory_count_against_the_budget_and_give_way_to_a_small_one(tmp_path):
+    path = save(tmp_path / "many", [bytes(n % 7) for n in range(40_000)])
+    for memory, charged in [("1GB", True), ("1MB", False)]:
+        with raw(path).shuffle().loader(memory=memory, executor="inline") as loader:
+            records = iter(loader)
+            next(records)
+            assert (loader._resources.ledger.charged() >= 8 * 40_000) == charged
+            assert len(list(records)) == 39_999

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 from stoker.errors import PipelineError, StokerError
 from stoker.formats.loading import kinds
 from stoker.formats.loading.limits import Allowance, damaged
+from stoker.runtime import registries
 from stoker.storage.compression import Inflated, sniff
 
 Loader = Callable[[BinaryIO], Any]
@@ -25,7 +26,7 @@ _READERS = {
     "read_tfrecord": ("tfrecord", "tfrecords"),
     "read_webdataset": ("tar", "tgz"),
 }
-_registered: dict[str, Loader] = {}
+_registered: dict[str, Loader] = registries.named("loaders")
 
 
 def register(extension: str, fn: Loader | None) -> None:

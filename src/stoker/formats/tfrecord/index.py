@@ -71,13 +71,16 @@ class RecordIndex:
 
     magic = MAGIC
 
-    def __init__(self, files: Files, folder: str | None, check: Callable[[], None]) -> None:
+    def __init__(
+        self, files: Files, folder: str | None, check: Callable[[], None], room: int = IN_MEMORY_BYTES
+    ) -> None:
         self._files, self._folder = files, folder
         self._home = folder or cache_folder("indexes")
-        self._room = IN_MEMORY_BYTES
+        self._room = min(room, IN_MEMORY_BYTES)
         self._warned = False
         self._entries = [self._entry(number, check) for number in range(len(files.paths))]
         self.count = sum(entry.records for entry in self._entries)
+        self.nbytes = sum(len(entry.offsets or b"") for entry in self._entries)
         self._native = _native.Index(self._entries)
         self._mending = threading.Lock()
 

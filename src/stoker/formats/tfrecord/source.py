@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from stoker.errors import PipelineError
+from stoker.formats.indexed_files import IndexedFiles
 from stoker.formats.streams import FileStream
 from stoker.formats.tfrecord.features import columns_of
 from stoker.formats.tfrecord.files import RecordFiles
@@ -23,27 +23,11 @@ from stoker.runtime.frozen import frozen
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context
 from stoker.runtime.shares import Share
-from stoker.storage.files import Version
 from stoker.storage.paths import Path, refuse_url
 
 
-class _Data(RecordFiles):
-    """The files with their index, once it is needed. Datasets made from one source share it."""
-
-    def __init__(self, paths: Sequence[str], versions: Sequence[Version], folder: str | None) -> None:
-        super().__init__(paths, versions)
-        self._folder = folder
-        self._index: RecordIndex | None = None
-        self._lock = threading.Lock()
-
-    def options(self) -> tuple[Any, ...]:
-        return (self._folder,)
-
-    def index(self, check: Callable[[], None] = lambda: None) -> RecordIndex:
-        if self._index is None:
-            with self._lock:
-                self._index = self._index or RecordIndex(self, self._folder, check)
-        return self._index
+class _Data(IndexedFiles[RecordIndex], RecordFiles):
+    kind = RecordIndex
 
 
 @frozen
@@ -71,7 +55,7 @@ class TFRecords(FileStream):
 
     def prepare(self, scope: Scope) -> None:
         if self.uses_index:
-            self.files.index(scope.lifetime.check)
+            self.files.prepare(scope)
 
     def obstacle(self) -> str | None:
         # Only the first few files, since each costs a read. Building the index checks the others.

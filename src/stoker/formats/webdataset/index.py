@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 from stoker.errors import PipelineError
+from stoker.formats.indexed_files import IndexedFiles
 from stoker.formats.tfrecord.framing import OFFSET, SIZE
 from stoker.formats.tfrecord.index import RecordIndex
 from stoker.formats.webdataset import samples
 from stoker.runtime.chunk import SPLIT
 from stoker.runtime.ragged import Array
-from stoker.storage.files import Files, Version
 
 _READ_WHOLE_BYTES = 64 << 10
 
@@ -45,20 +43,5 @@ class SampleIndex(RecordIndex):
         return sample
 
 
-class Archives(Files):
-    """The files with their index, once it is needed. Datasets made from one source share it."""
-
-    def __init__(self, paths: Sequence[str], versions: Sequence[Version], folder: str | None) -> None:
-        super().__init__(paths, versions)
-        self._folder = folder
-        self._index: SampleIndex | None = None
-        self._lock = threading.Lock()
-
-    def options(self) -> tuple[Any, ...]:
-        return (self._folder,)
-
-    def index(self, check: Callable[[], None] = lambda: None) -> SampleIndex:
-        if self._index is None:
-            with self._lock:
-                self._index = self._index or SampleIndex(self, self._folder, check)
-        return self._index
+class Archives(IndexedFiles[SampleIndex]):
+    kind = SampleIndex

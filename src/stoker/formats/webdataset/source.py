@@ -38,7 +38,7 @@ class WebDataset(FileStream):
 
     def prepare(self, scope: Scope) -> None:
         if self.uses_index:
-            self.files.index(scope.lifetime.check)
+            self.files.prepare(scope)
 
     def obstacle(self) -> str | None:
         # Only the first few files, since each costs a read. Building the index checks the others.

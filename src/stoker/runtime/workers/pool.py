@@ -11,6 +11,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 
+from stoker.runtime import registries
 from stoker.runtime.lifetime import Lifetime, Stopped
 from stoker.runtime.run import Task
 from stoker.runtime.workers import generators, modules, packing
@@ -21,7 +22,7 @@ class Job:
     """A task as it was pickled at one moment. A worker loads it once, and knows it by its content."""
 
     def __init__(self, task: Task, noted: tuple[type, ...], *, exclusive: bool) -> None:
-        parts, self.table = packing.pack(task, packing.Table(), noted + generators.kinds())
+        parts, self.table = packing.pack((task, registries.copied()), packing.Table(), noted + generators.kinds())
         self.parts = [pickle.dumps((surroundings(), modules.settings())), *parts]
         self.size = sum(map(len, self.parts))
         digest = hashlib.sha256()

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from stoker import _native
 from stoker.machine import limits
+from stoker.runtime import registries
 from stoker.runtime.chunk import Chunk
 from stoker.runtime.lifetime import Lifetime
 from stoker.runtime.run import Context, Task
@@ -81,6 +82,7 @@ class _Job:
     table: Table
     surroundings: Surroundings
     settings: dict[str, modules.Settings]
+    registered: dict[str, dict[Any, Any]]
     copies: generators.Copies
     settled: bool = False  # it has run, and so has imported what it needs
 
@@ -111,10 +113,10 @@ class _Worker:
         try:
             surroundings, settings = pickle.loads(parts[0])
             self._enter(surroundings)
-            task, table = unpack(parts[1:], Table())
+            (task, registered), table = unpack(parts[1:], Table())
         except BaseException as error:
             return _declined("a worker cannot load it", error)
-        self._jobs[name] = job = _Job(task, table, surroundings, settings, generators.Copies())
+        self._jobs[name] = job = _Job(task, table, surroundings, settings, registered, generators.Copies())
         job.copies.watch(table.objects)
         self._look_at_imports()
         self._freeze_due = True
@@ -128,6 +130,7 @@ class _Worker:
         self._enter(job.surroundings)
         if name != self._last:
             generators.reseed_globals()  # The job before may have seeded them.
+            registries.adopt(job.registered)
         self._last = name
         while True:
             try:
