@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 import sys
+import tarfile
 
 import pytest
 
@@ -42,7 +43,10 @@ def test_it_lists_whole_and_partial_caches_and_changes_nothing(run, tmp_path):
 def test_with_no_folder_it_lists_and_clears_the_indexes(run, tmp_path, cache_folder):
     paths = stoker.write_tfrecord(({"x": n} for n in range(9)), tmp_path / "train", num_shards=2)
     assert len(stoker.read_tfrecord(paths).shuffle()) == 9
-    assert re.search(r"2 indexes, .*\n  train.*, train", run()[1])
+    with tarfile.open(tmp_path / "web.tar", "w") as archive:
+        archive.addfile(tarfile.TarInfo("0.txt"))
+    assert len(stoker.read_webdataset(tmp_path / "web.tar").shuffle()) == 1
+    assert re.search(r"3 indexes, .*\n  train.*, train.*, web.tar", run()[1])
     assert "Removed" in run("--clear")[1]
     assert everything_in(cache_folder) == ["indexes"]
     assert "There are no caches or indexes" in run()[1]

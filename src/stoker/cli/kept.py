@@ -8,7 +8,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from stoker.formats.tfrecord import index
+from stoker.formats.tfrecord.index import RecordIndex
+from stoker.formats.webdataset.index import SampleIndex
 from stoker.operators.cache import folder as caches
 from stoker.operators.cache.disk import stored_rows
 
@@ -67,4 +68,4 @@ def find(root: str) -> Iterator[Kept]:
 
 def _is_index(path: str) -> bool:
     with open(path, "rb") as file:
-        return file.read(len(index.MAGIC)) == index.MAGIC
+        return file.read(len(RecordIndex.magic)) in (RecordIndex.magic, SampleIndex.magic)
