@@ -1,5 +1,6 @@
 """Where functions run, and how far ahead."""
 
+import functools
 import itertools
 import threading
 import time
@@ -11,6 +12,8 @@ from processes import eventually, run_script
 from programs import loader_of
 
 import stoker
+from stoker.runtime import exclusive
+from stoker.runtime.lifetime import Lifetime
 
 
 class Overlap:
@@ -165,3 +168,15 @@ def test_rows_that_turn_slow_are_handed_over_before_their_chunk_ends(source):
     assert next(elements) == 0
     assert len(calls) < 1000
     assert list(elements) == list(range(1, 3000))
+
+
+def test_threads_that_ask_together_whether_a_function_is_safe_all_get_in(monkeypatch):
+    asking = threading.Barrier(3)
+    monkeypatch.setattr(exclusive, "_can_pickle", lambda subject: asking.wait(30) >= 0)
+    inside, turnstile = threading.Barrier(4), exclusive.Turnstile(abs)
+    with ThreadPoolExecutor(4) as pool:
+        assert sorted(pool.map(lambda _: turnstile.run(Lifetime(), inside.wait, 30), range(4))) == [0, 1, 2, 3]
+
+
+def test_a_wrapped_lambda_is_named_by_its_line():
+    assert "<lambda> at test_running.py:" in repr(stoker.range(3).map(functools.cache(lambda n: n)))

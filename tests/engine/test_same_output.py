@@ -70,7 +70,9 @@ def test_a_tuner_that_changes_its_mind_at_every_chunk(block, folder, monkeypatch
 @pytest.mark.parametrize("block", range(10, 14))
 def test_later_epochs_and_a_tight_budget(block, folder):
     for program, random in programs(block, 100):
-        with loader_of(build(program, folder), memory=100_000, **random_settings(random)) as loader:
+        settings = random_settings(random)
+        memory = 70_000_000 if settings["executor"] == "processes" else 100_000  # The first holds a worker or two.
+        with loader_of(build(program, folder), memory=memory, **settings) as loader:
             for epoch in (0, 1, 7):
                 loader.set_epoch(epoch)
                 assert outcome(loader) == outcome(interpret(program, epoch)), (program, epoch)

@@ -28,8 +28,7 @@ def name_of(function: Function) -> str:
     while isinstance(function, functools.partial):
         function = function.func
     name = getattr(function, "__name__", type(function).__name__)
-    if name == "<lambda>":
-        code = function.__code__
+    if name == "<lambda>" and (code := getattr(inspect.unwrap(function), "__code__", None)):
         return f"<lambda> at {code.co_filename.rpartition('/')[2]}:{code.co_firstlineno}"
     return name
 

@@ -20,6 +20,8 @@ from stoker.runtime.run import Context, Resources
 from stoker.runtime.shares import Dealt, Share
 from stoker.runtime.tuner import Tuner
 
+_ALL_THAT_IS_READY = 1 << 14
+
 
 @frozen
 class Apply(Node):
@@ -117,12 +119,13 @@ class Stage(Node):
         settings = resources.settings
         inline = inline or settings.executor == "inline" or bool(self.on_demand)
         bounds, why = bounds_for(self.work, self.movable, self.overrides, resources)
+        passes_on = self.work is Work.TRIVIAL and self.parent.buffered and bool(self.on_demand)
         pace = Pace(
             resources.ledger,
             python=self.work is Work.PYTHON,
             granule=self.granule,
             batch_size=self.batch_size,
-            fixed_rows=settings.chunk_rows,
+            fixed_rows=settings.chunk_rows or (_ALL_THAT_IS_READY if passes_on else None),
         )
         return Placement(
             self.label(),

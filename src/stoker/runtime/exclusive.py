@@ -27,7 +27,8 @@ class Turnstile:
         if not lock.acquire(blocking=False):
             # Pickling can be slow, so it is tried only once a second thread wants in.
             if self._safe is None:
-                self._safe = _can_pickle(self._subject) and self._safe is None
+                picklable = _can_pickle(self._subject)
+                self._safe = picklable if self._safe is None else self._safe  # Another thread may have been quicker.
             if self._safe:
                 return call(*arguments)
             while not lock.acquire(timeout=0.05):  # Its holder may be stuck, and this pass closed meanwhile.

@@ -40,10 +40,12 @@ class Pace:
         self.seconds = _THREAD_SECONDS  # that a chunk should take
         # Chunks are this many times larger while each hand-over is slow, as when the trainer holds the GIL.
         self.stretch = 1
+        self.woken_late = 0.0  # the seconds that a thread took to go on, once there was room for the latest chunk
         self._ledger, self._python = ledger, python
         self._fixed = fixed_rows is not None
         self._costs: deque[float] = deque(maxlen=3)
         self._stall = 0.0
+        self._remote = False
 
     def rows_after(self, fed: int) -> int:
         """The rows for the next chunk. If it can end where a batch does, no list has to be cut and joined."""
@@ -51,8 +53,8 @@ class Pace:
         return rows if self._fixed or rows < self.batch_size else rows - (fed + rows) % self.batch_size
 
     def most_bytes(self) -> int:
-        """Python rows cross to a worker by copying, which looks like a stall but grows with the chunk."""
-        return min(self._ledger.chunk_bytes * (1 if self._python else self.stretch), self._ledger.largest_chunk_bytes)
+        """Rows cross to a worker by copying, which looks like a stall but grows with the chunk."""
+        return min(self._ledger.chunk_bytes * (1 if self._remote else self.stretch), self._ledger.largest_chunk_bytes)
 
     def check_fits(self, cost: Cost, stage: str) -> None:
         """Raises `BudgetError` if even the smallest chunk is too large."""
@@ -71,7 +73,8 @@ class Pace:
         if self._fixed:
             return
         each = max(min(self._costs), 1e-9)
-        self._stretch(cost.stalled_seconds, each * self.rows)
+        self._stretch(cost.stalled_seconds + self.woken_late, each * self.rows)
+        self._remote, self.woken_late = cost.remote, 0.0
         self.seconds = min((_PROCESS_SECONDS if cost.remote else _THREAD_SECONDS) * self.stretch, _LONGEST_SECONDS)
         best = int(self.seconds / each)
         if crowded and self._python:

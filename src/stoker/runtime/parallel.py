@@ -65,6 +65,7 @@ class Threaded(Cursor):
         # These belong to the reader.
         self._taken = self._taken_rows = 0
         self._window = 1  # the tasks that may be in flight
+        self._room_made_at = 0.0  # Whoever waits for room clears it first.
         self._inline = Inline(feed, placement, context)
         self._can_inline = False
         self._lifetime.on_stop(self._wake)
@@ -106,6 +107,7 @@ class Threaded(Cursor):
         else:
             self._taken_rows += result.rows
             self._taken += 1
+            self._room_made_at = self._room_made_at or perf_counter()
             self._room_made.notify()
         if isinstance(result.value, Chunk):
             return result.value
@@ -190,9 +192,11 @@ class Threaded(Cursor):
                 return rows, charge
             if has_room and self._account.grant(charge):
                 return rows, charge
-            start = perf_counter()
+            start, self._room_made_at = perf_counter(), 0.0
             self._room_made.wait()
-            self._tuner.blocked_seconds += perf_counter() - start
+            now = perf_counter()
+            self._tuner.blocked_seconds += now - start
+            pace.woken_late = now - (self._room_made_at or now)
 
     def _publish(self, number: int, result: _Result) -> None:
         self._results[number] = result

@@ -129,7 +129,10 @@ class Tuner:
     @property
     def depth(self) -> int:
         """The most chunks that it may have in flight."""
-        return max(2 * self.choice.width, _LEAST_DEPTH) * self.deepening
+        least = max(2 * self.choice.width, _LEAST_DEPTH)
+        if self.deepening == 1 or not self._latest:
+            return least * self.deepening
+        return max(least, min(least * self.deepening, int(_DEEPENED_BYTES / (self._latest.chunk_bytes + 1))))
 
     def restart(self) -> None:
         """Begins a new spell. Time between passes must not count."""
@@ -188,7 +191,7 @@ class Tuner:
         if review.working >= _SATURATED * choice.width:
             self._widen(review)
         elif min(review.blocked, review.awaited) > 0.1 and self.deepening < _MOST_DEEPENING:
-            self.deepening *= 2 if 2 * self.depth * review.chunk_bytes <= _DEEPENED_BYTES else 1
+            self.deepening *= 2
 
     def _judge(self, trial: _Trial, review: _Review) -> bool:
         """Returns whether the trial is over and has been kept."""
