@@ -87,7 +87,7 @@ class Pace:
     def _stretch(self, stalled: float, working: float) -> None:
         """In doublings, with a wide band between them, since buffers of a new size are slow to fault in."""
         self._stall += (stalled - self._stall) / (3 if stalled > self._stall else 16)
-        if self._stall > max(working / 2, 0.001):
+        if min(self._stall, stalled) > max(working / 2, 0.001):
             self.stretch = min(2 * self.stretch, _MOST_STRETCH)
         elif self._stall < working / 50:
             self.stretch = max(self.stretch // 2, 1)

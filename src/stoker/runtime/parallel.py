@@ -64,7 +64,9 @@ class Threaded(Cursor):
         self._drained = False
         # These belong to the reader.
         self._taken = self._taken_rows = 0
-        self._window = 1  # the tasks that may be in flight
+        # Opened again by a repeat, it is known to be wanted, and the consumer must not feel a second slow start.
+        self._wanted = placement.drained_in is context.lifetime.root
+        self._window = self._tuner.depth if self._wanted else 1  # the tasks that may be in flight
         self._room_made_at = 0.0  # Whoever waits for room clears it first.
         self._inline = Inline(feed, placement, context)
         self._can_inline = False
@@ -150,7 +152,7 @@ class Threaded(Cursor):
                 self._publish(number, _Result(error))
                 return False
             if chunk is None:
-                self._drained = True
+                self._drained, self._placement.drained_in = True, self._lifetime.root
                 self._publish(number, _Result(None))
                 return False
             rows = len(chunk)
@@ -183,8 +185,10 @@ class Threaded(Cursor):
                 rows = min(rows, self._ahead - (self._fed_rows - self._taken_rows))
                 has_room = rows > 0
             else:
-                has_room = in_flight < self._allowed()
-                if self._taken < 2 and pace.granule > 1:
+                # Chunks that came smaller than was asked for count for less.
+                allowed, held = self._allowed(), self._fed_rows - self._taken_rows
+                has_room = in_flight < allowed or (in_flight < 4 * allowed and held <= (allowed - 1) * pace.rows)
+                if self._taken < 2 and pace.granule > 1 and not self._wanted:
                     rows = min(rows, pace.granule)
             charge = rows * pace.row_bytes
             if not in_flight:  # The head of the line is always served.

@@ -54,6 +54,7 @@ class Placement:
         self._noted, self._exclusive = noted, exclusive  # see `Job`
         self._isolated = isolated  # it must not run on a thread of this process
         self.has_own_thread = True  # even at a width of 0, since its reader is the consumer
+        self.drained_in: Lifetime | None = None  # the latest pass in which it has read all its input
         self._asked = tuner.choice.processes
         self._engagement: _Engagement | None = None
         self._engaging, self._hiring = threading.RLock(), threading.Lock()
