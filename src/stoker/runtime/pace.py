@@ -9,7 +9,7 @@ from stoker.runtime.memory import Ledger
 
 # Long enough to dwarf the cost of handing a chunk over, short enough to share work out and to stop promptly.
 _THREAD_SECONDS = 0.003
-_PROCESS_SECONDS = 0.012
+_PROCESS_SECONDS = 0.03
 _LONGEST_SECONDS = 0.1
 _MOST_ROWS = 16384
 # A function that mostly waits gets chunks with this much computing in them, if they take no longer than that.

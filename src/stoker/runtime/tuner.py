@@ -29,7 +29,8 @@ _LEAST_DEPTH, _MOST_DEEPENING = 3, 8
 _DEEPENED_BYTES = 32 << 20  # A queue is not made deeper than its threads need if it would hold more.
 # Workers take about this long to start, so they are started once as much time has been lost for want of them.
 _HIRING_SECONDS = 0.2
-_lost_seconds = 0.0
+_ONE_CORE, _DOUBT = 1.15, 3
+_lost_seconds = 0.0  # by all stages, since workers outlast each
 
 
 class Choice(NamedTuple):
@@ -124,6 +125,7 @@ class Tuner:
         self._calm_seconds = self._calm_work = 0.0
         self._calm_needed = 1.0
         self._narrowed = False
+        self._lost_seconds = 0.0
         self.restart()
 
     @property
@@ -220,7 +222,7 @@ class Tuner:
             # Beyond the cores, as many as can share them while the others wait.
             computing = max(review.cores / max(review.working, 1e-9), 1e-6)
             full = computing > 0.25 and review.process_cores > 0.85 * bounds.cores
-            most = bounds.cores if full else max(bounds.cores, round(bounds.cores / computing))
+            most = bounds.cores if full else max(bounds.cores, int(bounds.cores / computing))
             width = min(self._step(choice.width, self._threads, review), most, bounds.most_threads)
             if width > choice.width:
                 self._try(Choice(width), review)
@@ -233,9 +235,12 @@ class Tuner:
         elif not choice.processes and self._gains_by_processes(review):
             global _lost_seconds
             _lost_seconds += review.elapsed
+            self._lost_seconds += review.elapsed
+            # Threads that already use more than a core have less to gain, and must show it for longer.
+            due = self._lost_seconds / _DOUBT if review.process_cores > _ONE_CORE else _lost_seconds
             if most < 2:
                 self.why = f"two workers would not fit, as {self._crew.shortage()}"
-            elif _lost_seconds >= _HIRING_SECONDS:
+            elif due >= _HIRING_SECONDS:
                 self.hiring = min(self._step(max(round(review.cores), 1), self._processes, review), most)
 
     def _step(self, width: int, move: _Move, review: _Review) -> int:
@@ -245,6 +250,8 @@ class Tuner:
     def _gains_by_processes(self, review: _Review) -> bool:
         sending = _CHEAP_ROW_SECONDS + review.row_bytes * _SENDING_SECONDS_PER_BYTE
         each = review.row_cpu if self.choice.width <= self.bounds.cores else self._alone_seconds
+        if review.process_cores > 0.8 * self.bounds.cores:
+            return False
         return review.row_seconds > sending and self.bounds.most_processes > 1.25 * review.rate * each
 
     def _give_back(self, review: _Review) -> None:
