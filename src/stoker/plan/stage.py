@@ -126,6 +126,7 @@ class Stage(Node):
             granule=self.granule,
             batch_size=self.batch_size,
             fixed_rows=settings.chunk_rows or (_ALL_THAT_IS_READY if passes_on else None),
+            views=all(step.makes_views for step in self.steps) and bool(self.steps),
         )
         return Placement(
             self.label(),

@@ -60,6 +60,11 @@ class Step:
         return False
 
     @property
+    def makes_views(self) -> bool:
+        """Its results mostly share the memory of its input, and its cost is for each chunk and not each row."""
+        return False
+
+    @property
     def overrides(self) -> Overrides:
         return Overrides()
 

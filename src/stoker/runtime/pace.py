@@ -31,7 +31,17 @@ class Cost(NamedTuple):
 class Pace:
     """Learns from a stage's recent chunks. It lasts across the passes of a loader."""
 
-    def __init__(self, ledger: Ledger, *, python: bool, granule: int, batch_size: int, fixed_rows: int | None) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        *,
+        python: bool,
+        granule: int,
+        batch_size: int,
+        fixed_rows: int | None,
+        views: bool = False,
+    ) -> None:
+        """`views`: its results are views of its input, so that small chunks would save no memory."""
         self.granule = granule  # a chunk is always a multiple of this
         self.batch_size = batch_size
         self.rows = fixed_rows or granule
@@ -42,6 +52,7 @@ class Pace:
         self.stretch = 1
         self.woken_late = 0.0  # the seconds that a thread took to go on, once there was room for the latest chunk
         self._ledger, self._python = ledger, python
+        self._least_stretch = _MOST_STRETCH if views else 1
         self._fixed = fixed_rows is not None
         self._costs: deque[float] = deque(maxlen=3)
         self._stall = 0.0
@@ -54,7 +65,8 @@ class Pace:
 
     def most_bytes(self) -> int:
         """Rows cross to a worker by copying, which looks like a stall but grows with the chunk."""
-        return min(self._ledger.chunk_bytes * (1 if self._remote else self.stretch), self._ledger.largest_chunk_bytes)
+        stretch = max(1 if self._remote else self.stretch, self._least_stretch)
+        return min(self._ledger.chunk_bytes * stretch, self._ledger.largest_chunk_bytes)
 
     def check_fits(self, cost: Cost, stage: str) -> None:
         """Raises `BudgetError` if even the smallest chunk is too large."""
@@ -79,9 +91,9 @@ class Pace:
         best = int(self.seconds / each)
         if crowded and self._python:
             best = max(best, int(min(_WAITING_CPU_SECONDS * rows / (cost.cpu_seconds or 1), _WAITING_SECONDS / each)))
-        fitting = self.most_bytes() // self.row_bytes
-        self.why = "by their size" if fitting < min(best, _MOST_ROWS) else "by the time they take"
-        best = min(best, fitting, max(8 * rows, self.rows), _MOST_ROWS)
+        fitting, most = self.most_bytes() // self.row_bytes, _MOST_ROWS * self._least_stretch
+        self.why = "by their size" if fitting < min(best, most) else "by the time they take"
+        best = min(best, fitting, max(8 * rows, self.rows), most)
         self.rows = max(best - best % self.granule, self.granule)
 
     def _stretch(self, stalled: float, working: float) -> None:

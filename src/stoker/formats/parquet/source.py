@@ -62,6 +62,10 @@ class ToColumns(Step):
     def work(self) -> Work:
         return Work.NATIVE
 
+    @property
+    def makes_views(self) -> bool:
+        return True
+
     def apply(self, chunk: Chunk, context: Context) -> Chunk:
         assert isinstance(chunk.block, Tabular)
         files = self.source.files
