@@ -97,8 +97,10 @@ class Threaded(Cursor):
             if not self._threads and self._taken == self._fed and not self._drained:
                 if self._inline.results or not self._width():
                     return self._run_inline()
-                self._threads = 1
-                self._lifetime.spawn(self._placement.name, self._work)
+                # Starting a thread can take two turns at the GIL, which this one can better spare than they.
+                self._threads = count = min(self._width(), self._allowed()) or 1
+                for _ in range(count):
+                    self._lifetime.spawn(self._placement.name, self._work)
             start = perf_counter()
             self._result_ready.wait()
             self._tuner.awaited_seconds += perf_counter() - start

@@ -134,7 +134,8 @@ class Tuner:
         least = max(2 * self.choice.width, _LEAST_DEPTH)
         if self.deepening == 1 or not self._latest:
             return least * self.deepening
-        return max(least, min(least * self.deepening, int(_DEEPENED_BYTES / (self._latest.chunk_bytes + 1))))
+        fitting = max(int(_DEEPENED_BYTES / (self._latest.chunk_bytes + 1)), 2 * _LEAST_DEPTH)
+        return max(least, min(least * self.deepening, fitting))
 
     def restart(self) -> None:
         """Begins a new spell. Time between passes must not count."""
