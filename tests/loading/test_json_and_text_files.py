@@ -11,13 +11,26 @@ VALUE = {"name": "café crème", "price": "3 €", "sizes": [1, 2.5, None, True,
 TEXT = json.dumps(VALUE, ensure_ascii=False, indent=1)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_ends_make_no_difference(encoding, newline):
     mark = "\ufeff" if encoding == "utf-16-be" else ""  # The other codecs that need one write it themselves.
     data = (mark + TEXT).replace("\n", newline).encode(encoding)
     assert decode(data, "a.json") == VALUE
     assert decode(data, "a.txt") == TEXT
+
+
+@pytest.mark.parametrize("text", ["\x1b[1mé\x1b[0m", "a\x01b\x02", "ply format is simple", "RIFF in WAVE", "MATLAB"])
+def test_any_utf8_is_text(text):
+    assert decode(text.encode(), "a.txt") == decode(text.encode(), "a.txt", member=True) == text
+
+
+@pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"])
+@pytest.mark.parametrize("name", ["a.txt", "a.json"])
+def test_another_encoding_is_refused_with_the_byte_and_the_remedy(mark, name):
+    error = refusal(mark + '"café"'.encode("cp1252"), name)
+    assert error.offset == len(mark) + 4
+    assert "register_loader" in str(error)
 
 
 def test_an_empty_file_is_text_but_no_json():

@@ -27,7 +27,7 @@ DAMAGED = [
     ("a.off", "", "ends before the counts"),
     ("a.off", "OFF\n5", "ends before the counts"),
     ("a.off", "<html>Not found</html>", "line 1 .*starts with the keyword OFF"),
-    ("a.off", bytes(200), "as no mesh does"),
+    ("a.off", bytes(200), "line 1 .*starts with the keyword OFF"),
     ("a.off", OFF.replace("1.5 1 0", "1.5 one 0"), r"line 5 \('1.5 one 0'\): a word"),
     ("a.off", OFF.replace("1.5 1 0", "1.5 1.#INF 0"), "line 5 .*a word"),
     ("a.off", OFF.replace("1.5 1 0", "1.5, 1, 0"), "line 5 .*a word"),
@@ -115,7 +115,7 @@ def test_huge_counts_allocate_nothing(tmp_path):
     for name, content in contents.items():
         (tmp_path / name).write_bytes(content)
     code = """if True:
-        import resource, sys, chardet, stoker
+        import resource, sys, stoker
         used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + (256 << 20),) * 2)
         for path in sys.argv[1:]:

@@ -7,14 +7,22 @@ from typing import Any
 
 from stoker.errors import DataError
 from stoker.formats.loading.limits import NESTING, damaged
-from stoker.formats.text.encoding import decode_text
 
 _TOO_DEEP = f"its arrays and objects nest deeper than the limit of {NESTING}."
 
 
 def decode_lines(data: bytes, name: str) -> str:
     """As Python reads a text file: every line ends in a line feed alone."""
-    return decode_text(data, name).replace("\r\n", "\n").replace("\r", "\n")
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise damaged(
+            name,
+            f"it is not {error.encoding} text ({error.reason}). Save it as UTF-8, or name its encoding in a loader, "
+            'as in stoker.register_loader(".txt", lambda file: file.read().decode("cp1252")).',
+            len(data) - len(error.object) + error.start,  # The codec may have taken off a byte-order mark.
+        ) from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def decode_json(data: bytes, name: str) -> Any:

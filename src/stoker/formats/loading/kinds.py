@@ -53,6 +53,8 @@ def by_extension(extension: str, member: bool = False) -> Kind | None:
 
 def choose(data: bytes, named: Kind | None) -> Kind | None:
     """The kind of this content, given the one that its extension names."""
+    if named and named.name == "text":  # A caption may start with any words, even "ply format".
+        return named
     head = data[:HEAD_BYTES]
     found = re.match(_SURE, head, re.DOTALL) or (None if named else re.match(_LIKELY, head, re.DOTALL))
     return _BY_NAME[found.lastgroup] if found and found.lastgroup else named

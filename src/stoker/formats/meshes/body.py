@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import json
 import re
 import struct
 from collections.abc import Sequence
@@ -11,15 +11,12 @@ from typing import NamedTuple
 from stoker import _native
 from stoker._native import Encoding, Flaw, MeshFault, Role
 from stoker.errors import DataError
-from stoker.formats.text.encoding import detect_encoding
 from stoker.runtime.ragged import Array
 
 MOST_ROWS = 2**31 - 1
 MOST_PROPERTIES = 4096
 HEADER_BYTES = 1 << 20
 
-_SAMPLE_BYTES = 16
-_DIGITS_ALIKE = bytes.maketrans(b"123456789", b"0" * 9)
 _SHOWN_BYTES = 60
 
 Property = tuple[Role, str, str]  # with the struct letters of its numbers, and of its length if it has one
@@ -39,12 +36,6 @@ _FLAWS = {
 }
 
 
-@functools.lru_cache(1024)
-def _encoding_of(start: bytes) -> str:
-    """Detection holds the GIL for half as long as parsing takes, and but for their digits most meshes start alike."""
-    return detect_encoding(start, "")
-
-
 class Element(NamedTuple):
     name: str
     rows: int
@@ -58,12 +49,8 @@ class Body(NamedTuple):
 
     @staticmethod
     def of_text(data: bytes, name: str) -> Body:
-        """Only comments and names go beyond ASCII, so the start of a file tells enough about its encoding."""
-        try:
-            encoding = _encoding_of(data[:_SAMPLE_BYTES].translate(_DIGITS_ALIKE))
-        except DataError:
-            raise DataError(f"{name}: it starts with {data[:16]!r}, as no mesh does. Check the file.", name) from None
-        return Body(data.decode(encoding, "replace").encode(), name, Encoding.TEXT)
+        """As UTF-8. Only comments and names go beyond ASCII, so bytes of another encoding lose nothing."""
+        return Body(data.decode(json.detect_encoding(data), "replace").encode(), name, Encoding.TEXT)
 
     def tables(self, start: int, elements: Sequence[Element], vertices: int) -> tuple[list[Table], int]:
         """A table for each element, and the offset of whatever follows them."""
