@@ -225,6 +225,12 @@ Unreadable unpack_records(std::vector<WantedRecord> wanted, const std::vector<in
   return varies ? unpack_varying(wanted, widths, pool, out) : unpack_fixed(wanted, widths, out);
 }
 
+uint64_t end_of_records(const CachedSegment& segment, uint64_t count) {
+  Reader reader;
+  const uint8_t* end;
+  return !count || reader.fetch(segment.ends, 8 * (count - 1), 8, end) ? 0 : load<uint64_t>(end);
+}
+
 int write_at(const std::string& path, int64_t offset, Bytes data) {
   const int descriptor = ::open(path.c_str(), O_WRONLY | O_CLOEXEC);
   if (descriptor < 0) return errno;

@@ -65,6 +65,9 @@ void pack_records(const std::vector<Field>& fields, size_t count, uint32_t salt,
 Unreadable unpack_records(std::vector<WantedRecord> wanted, const std::vector<int64_t>& widths,
                           const std::shared_ptr<Pool>& pool, std::vector<Buffer>& out);
 
+// Where the first `count` records of a segment whose records vary end. 0 if that cannot be read.
+uint64_t end_of_records(const CachedSegment& segment, uint64_t count);
+
 // Writes into a file that exists. Returns an errno, or 0.
 int write_at(const std::string& path, int64_t offset, Bytes data);
 

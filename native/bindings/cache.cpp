@@ -109,7 +109,8 @@ void bind_cache(nb::module_& module) {
   module.attr("DAMAGED") = kDamaged;
   nb::class_<SegmentHandle>(module, "Segment")
       .def(nb::init<const nb::bytes&, size_t, const nb::bytes&, size_t, uint32_t>())
-      .def(nb::init<nb::handle, nb::handle, uint32_t>());
+      .def(nb::init<nb::handle, nb::handle, uint32_t>())
+      .def("end_of", [](const SegmentHandle& own, uint64_t count) { return end_of_records(own.segment, count); });
   module.def("pack_records", pack);
   module.def("unpack_records", unpack);
   module.def("write_parts", write_parts);

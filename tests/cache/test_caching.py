@@ -16,6 +16,7 @@ from processes import run_script
 from programs import build, draw, loader_of, random_program, random_settings, through_json
 
 import stoker
+from stoker.operators.cache.store import Store
 
 
 @every_source
@@ -238,6 +239,24 @@ def test_a_cache_in_memory_counts_against_the_budget(order, make, tmp_path):
             assert sum(1 for _ in loader) == 8000
             assert loader._resources.ledger.peak > 4_000_000
     assert sum(1 for _ in order(rows.cache(tmp_path)).loader(memory="2MB")) == 4000
+
+
+@pytest.mark.parametrize("sizes", [(10, 10), (10, 11)], ids=["in another segment", "in the same segment"])
+@pytest.mark.parametrize("wrap", [lambda row: row, lambda row: [row]], ids=["records", "objects"])
+def test_elements_that_jump_in_size_are_read_a_few_at_a_time(sizes, wrap, path, monkeypatch):
+    sizes = [*sizes * 1500, *[200_000] * 40]
+    cached = stoker.from_sequence(sizes).map(lambda size: wrap(np.zeros(size, np.uint8))).cache(path)
+    assert [np.size(row) for row in cached] == sizes
+    reads, read = [], Store.read
+
+    def noting(store, *args, **options):
+        chunk = read(store, *args, **options)
+        reads.append(sum(map(np.size, chunk.block.rows())))
+        return chunk
+
+    monkeypatch.setattr(Store, "read", noting)
+    assert [np.size(row) for row in cached.loader(memory="16MB")] == sizes
+    assert max(reads) <= 16 * 2**20 // 32
 
 
 def test_a_cache_on_disk_pickles_by_path(tmp_path):

@@ -81,4 +81,7 @@ class Coverage:
 
     def table_of(self, start: int, stop: int) -> Table:
         """Costs little however many runs there are, so it suits a cache that changes with each chunk."""
-        return Table(self._runs[bisect_right(self._runs, start, key=_STOP) : bisect_left(self._runs, stop, key=_START)])
+        return Table(self.runs(start, stop))
+
+    def runs(self, start: int, stop: int) -> list[Run]:
+        return self._runs[bisect_right(self._runs, start, key=_STOP) : bisect_left(self._runs, stop, key=_START)]

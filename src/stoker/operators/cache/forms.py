@@ -33,8 +33,12 @@ class Leaf(NamedTuple):
     shape: tuple[int, ...] = ()  # without the axis that varies
 
     @property
+    def varies(self) -> bool:
+        return self.kind not in _FIXED
+
+    @property
     def width(self) -> int:
-        return self.item_bytes if self.kind in _FIXED else _native.VARIES
+        return _native.VARIES if self.varies else self.item_bytes
 
     @property
     def item_bytes(self) -> int:
@@ -64,7 +68,7 @@ class Form(NamedTuple):
 
     @property
     def varies(self) -> bool:
-        return any(leaf.kind not in _FIXED for leaf in self.leaves)
+        return any(leaf.varies for leaf in self.leaves)
 
     def widened(self, other: Form) -> Form:
         """A form that fits the rows of both."""

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import threading
+from array import array
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any, NoReturn
 
 import numpy as np
@@ -42,6 +44,10 @@ class _Objects(Segment):
     def __init__(self) -> None:
         super().__init__(None)
         self.items: list[Any] = []
+        self.ends = array("q", [0])
+
+    def end_of(self, count: int) -> int:
+        return self.ends[count]
 
 
 class MemoryStore(Store):
@@ -61,8 +67,9 @@ class MemoryStore(Store):
         if form.has_objects:
             kept = last if isinstance(last, _Objects) else _Objects()
             items = [copied(row) for row in rows.block.rows()]
-            size = sum(map(nests.size_of, items)) + 8 * len(items)
-            kept.items[kept.count :] = items
+            ends = array("q", accumulate((nests.size_of(item) + 16 for item in items), initial=kept.size))
+            size = ends[-1] - kept.size
+            kept.items[kept.count :], kept.ends[kept.count :] = items, ends
             kept.extend(start, rows.count, size)
             self._size += size
             return kept

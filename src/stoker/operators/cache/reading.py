@@ -71,8 +71,7 @@ class InOrder(Cursor):
         end = ENDLESS if self._length is None else self._length
         if first >= end:
             return None
-        fitting = max(self._scope.resources.ledger.chunk_bytes // store.row_bytes(first), 1)
-        stop = min(first + min(most, fitting, MOST_ROWS), end)
+        stop = store.fitting(first, min(first + min(most, MOST_ROWS), end), self._scope.resources.ledger.chunk_bytes)
         gap = store.first_gap(first, stop)
         if gap is None or gap[0] > first:
             tags = new_tags((gap[0] if gap else stop) - first, 0, first, self._scope.lap)

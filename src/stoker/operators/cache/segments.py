@@ -10,7 +10,7 @@ import numpy as np
 
 from stoker import _native
 from stoker.operators.cache.classes import Classes
-from stoker.operators.cache.forms import Assembler, Field, Form
+from stoker.operators.cache.forms import Assembler, Field, Form, Leaf
 from stoker.runtime.chunk import State
 from stoker.runtime.ragged import Array
 
@@ -37,12 +37,18 @@ class Segment:
         self.count += count
         self.size += size
 
+    def end_of(self, count: int) -> int:
+        """The bytes of its first `count` records."""
+        assert self.kind and self.native
+        return self.native.end_of(count) if self.kind.varies else self.size // self.count * count
+
 
 class Kind:
     """A form as it is stored. Its classes are looked up when rows are first read, since they may not exist sooner."""
 
     def __init__(self, described: Any, classes: Classes) -> None:
         self.described, self._classes = described, classes
+        self.varies = any(Leaf(*leaf).varies for leaf in described[1])
 
     @functools.cached_property
     def assembler(self) -> Assembler:

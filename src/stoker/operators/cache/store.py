@@ -10,6 +10,7 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -68,11 +69,15 @@ class Store(ABC):
         with self._locked():
             return self._coverage.table().locate(positions) >= 0
 
-    def row_bytes(self, position: int) -> int:
-        """About how large the rows near a position are."""
+    def fitting(self, start: int, stop: int, room: int) -> int:
+        """Where to end a read from `start`, so that it takes at most `room` bytes, or else one row."""
         with self._locked():
-            segments = self._coverage.table_of(position, position + 1).segments
-        return max(segments[0].size // segments[0].count, 1) if segments else 1
+            for low, high, shift, segment in self._coverage.runs(start, stop):
+                counts = range(max(low, start) + shift, min(high, stop) + shift + 1)
+                limit = segment.end_of(counts[0]) + room
+                if (room := limit - segment.end_of(counts[-1])) < 0:
+                    return max(counts[0] + bisect_right(counts[1:], limit, key=segment.end_of) - shift, start + 1)
+        return stop
 
     def checkpoints(self, position: int) -> Iterator[tuple[int, State]]:
         """Those up to a position, the nearest first."""
