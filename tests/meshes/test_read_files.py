@@ -153,12 +153,29 @@ def test_it_resumes_at_every_step_after_the_data_has_moved(root):
             assert numbers(loader) == order[done:]
 
 
-def test_the_state_of_other_files_is_refused(root):
+def test_it_resumes_after_a_damaged_file_is_mended(root):
+    (root / "m/scan.03.off").write_text("OFF")
     with pairs(root).loader() as loader:
+        with pytest.raises(stoker.DataError):
+            list(loader)
+        state = loader.state_dict()
+    write_pair(root, "scan.03", 3)
+    with pairs(root).loader() as loader:
+        loader.load_state_dict(state)
+        assert numbers(loader) == list(range(3, COUNT))
+
+
+@pytest.mark.parametrize("other", [["a/1", "b/2"], ["a/1", "c/1"], ["b/1", "a/1"], ["a/1"]])
+def test_the_state_of_other_files_is_refused(tmp_path, other):
+    def loader_of(names):
+        for name in names:
+            write_pair(tmp_path, name[-1], 0, name[0])
+        return stoker.read_files([tmp_path / "m" / f"{name}.off" for name in names]).loader()
+
+    with loader_of(["a/1", "b/1"]) as loader:
         next(iter(loader))
         state = loader.state_dict()
-    write_pair(root, "scan.03", 12345)
-    with pairs(root).loader() as loader, pytest.raises(stoker.StateError):
+    with loader_of(other) as loader, pytest.raises(stoker.StateError):
         loader.load_state_dict(state)
 
 

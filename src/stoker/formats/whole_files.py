@@ -33,14 +33,15 @@ class WholeFiles(Table):
     columns: tuple[Files, ...]
     names: tuple[str, ...] | None  # of the columns, or None where an element is the one file's value
     loaders: registry.Loaders
-    turnstile: exclusive.Turnstile | None  # for the loaders, which are guarded as a map's function is
+    turnstile: exclusive.Turnstile | None
 
     @staticmethod
     def of(paths: list[str] | Mapping[str, list[str]]) -> WholeFiles:
         names, lists = (tuple(paths), paired(paths)) if isinstance(paths, Mapping) else (None, [paths])
         loaders = registry.registered()
-        turnstile = exclusive.for_function(functools.partial(registry.decode, loaders=loaders)) if loaders else None
-        return WholeFiles((), len(lists[0]), tuple(map(Files.of, lists)), names, loaders, turnstile)
+        return WholeFiles(
+            (), len(lists[0]), tuple(map(Files.of, lists)), names, loaders, registry.turnstile_for(loaders)
+        )
 
     def label(self) -> str:
         if self.names is None:
@@ -52,9 +53,12 @@ class WholeFiles(Table):
 
     @functools.cached_property
     def _signature(self) -> str:
-        names = os.fsencode("/".join(map(os.path.basename, self.columns[0].paths)))
-        contents = "; ".join(sorted(files.fingerprint() for files in self.columns))
-        return f"read_files({self.count} elements, names {zlib.crc32(names):08x}, {contents})"
+        """Names alone decide which element is where, so a state outlasts the mending of a file."""
+        paths = list(map(os.path.normpath, self.columns[0].paths))
+        # What the first and the last in sorted order share, all do.
+        root = len(os.path.commonpath([os.path.dirname(min(paths)), os.path.dirname(max(paths))]))
+        names = os.fsencode("\0".join(path[root:] for path in paths))
+        return f"read_files({self.count} elements, names {zlib.crc32(names):08x})"
 
     def describe(self, split: int, ordinal: int) -> str:
         return f"element {ordinal} of read_files, {' and '.join(files.paths[ordinal] for files in self.columns)}"

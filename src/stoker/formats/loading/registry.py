@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 from stoker.errors import PipelineError, StokerError
 from stoker.formats.loading import kinds
 from stoker.formats.loading.limits import Allowance, damaged
-from stoker.runtime import registries
+from stoker.runtime import exclusive, registries
 from stoker.storage.compression import Inflated, sniff
 
 Loader = Callable[[BinaryIO], Any]
@@ -48,6 +48,11 @@ def register(extension: str, fn: Loader | None) -> None:
 def registered() -> dict[str, Loader]:
     """A snapshot, so that a pipeline reads the same way in every process, whatever is registered later."""
     return _registered.copy()
+
+
+def turnstile_for(loaders: Loaders) -> exclusive.Turnstile | None:
+    """The user's loaders are guarded as a map's function is."""
+    return exclusive.for_function(functools.partial(decode, loaders=loaders)) if loaders else None
 
 
 def decode(data: bytes, name: str, loaders: Loaders | None = None, *, member: bool = False) -> Any:
