@@ -8,6 +8,7 @@ import lzma
 import pickle
 import struct
 import tarfile
+import threading
 import tracemalloc
 
 import numpy as np
@@ -100,6 +101,23 @@ def test_members_are_decoded_by_extension_and_pickles_are_not(read):
     assert plain(next(iter(read(data)))) == stored | decoded
     assert list(read(data, decode=False)) == [stored]
     assert list(read(data, decode=[".cls"])) == [stored | {"cls": 7}]
+
+
+def test_a_loader_that_cannot_be_pickled_has_one_thread_at_a_time(read):
+    lock = threading.Lock()
+
+    def alone(file):
+        if free := lock.acquire(blocking=False):
+            threading.Event().wait(0.004)
+            lock.release()
+        return free
+
+    stoker.register_loader(".cls", alone)
+    try:
+        dataset = read(TEN * 10)
+    finally:
+        stoker.register_loader(".cls", None)
+    assert [sample["cls"] for sample in dataset.loader(workers=4)] == [True] * 100
 
 
 def test_what_is_no_sample_is_passed_over(read):

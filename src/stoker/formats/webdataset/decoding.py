@@ -8,6 +8,7 @@ from stoker.errors import DataError
 from stoker.extras import need
 from stoker.formats.loading import registry
 from stoker.formats.webdataset.samples import Sample
+from stoker.runtime.exclusive import Turnstile
 from stoker.runtime.frozen import frozen
 from stoker.storage.files import Files
 
@@ -16,10 +17,13 @@ from stoker.storage.files import Files
 class Decoder:
     extensions: frozenset[str] | None  # those to decode, or None for all
     loaders: registry.Loaders
+    turnstile: Turnstile | None
 
     @staticmethod
     def of(extensions: frozenset[str] | None) -> Decoder:
-        return Decoder(extensions, dict.fromkeys(("mp", "msg", "msgpack"), _message_pack) | registry.registered())
+        own = registry.registered()
+        loaders = dict.fromkeys(("mp", "msg", "msgpack"), _message_pack) | own
+        return Decoder(extensions, loaders, registry.turnstile_for(own))
 
     def element(self, files: Files, sample: Sample, record: int) -> dict[str, Any]:
         path, parts = files.paths[sample.file], sample.parts

@@ -88,7 +88,7 @@ class WebDataset(FileStream):
             return self.decoder.element(self.files, sample, row[1])
 
         rows = list(zip(index.spans(tags), tags[:, ORDINAL].tolist(), strict=True))
-        return call_each(element, Chunk(Rows(rows), tags), self.label(), None, context)
+        return call_each(element, Chunk(Rows(rows), tags), self.label(), self.decoder.turnstile, context)
 
 
 @frozen
@@ -103,10 +103,10 @@ class Decode(Step):
         return True
 
     def apply(self, chunk: Chunk, context: Context) -> Chunk:
-        source = self.source
+        source, decoder = self.source, self.source.decoder
         rows = list(zip(chunk.block.rows(), chunk.tags[:, ORDINAL].tolist(), strict=True))
         return call_each(
-            lambda row: source.decoder.element(source.files, *row), chunk, source.label(), None, context, rows
+            lambda row: decoder.element(source.files, *row), chunk, source.label(), decoder.turnstile, context, rows
         )
 
 
