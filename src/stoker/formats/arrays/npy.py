@@ -2,31 +2,24 @@
 
 from __future__ import annotations
 
-import ast
-import io
-from tokenize import TokenError
-
-from numpy.lib import format as npy
-
 from stoker.formats.arrays.mapped import Flat, copy_rows
 from stoker.formats.arrays.source import ArrayFiles, ArraySource, Contents, oversized
+from stoker.formats.loading.arrays import HEADER_BYTES, header
 from stoker.runtime import nests
 from stoker.runtime.chunk import ORDINAL, Chunk, Columns
 from stoker.runtime.frozen import frozen
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context
 
-_HEADER_BYTES = 100_000
-
 
 class NpyFiles(ArrayFiles):
     def survey(self, number: int) -> Contents:
         try:
-            flat = _header(self.read(number, 0, _HEADER_BYTES + 12))
-        except (ValueError, TypeError, SyntaxError, TokenError, RecursionError, MemoryError) as error:
-            reason = str(error).partition("\n")[0][:200]  # The rest of NumPy's advice is to allow pickles.
+            start, shape, dtype, fortran = header(self.read(number, 0, HEADER_BYTES + 12))
+        except ValueError as error:
             fix = "Save it with numpy.save. For .npz and compressed files, use stoker.load or read_files."
-            return Contents(0, None, (f"it does not start with a sound .npy header ({reason}). {fix}", 0))
+            return Contents(0, None, (f"{error}. {fix}", 0))
+        flat = Flat(start, shape, dtype, "F" if fortran and len(shape) > 1 else "C")
         if refusal := _refusal(flat):
             return Contents(0, None, (f"its array {refusal}", flat.offset))
         size, rows = self.versions[number].size, flat.shape[0]
@@ -48,20 +41,6 @@ class NpyFiles(ArrayFiles):
 @frozen
 class Npy(ArraySource):
     call = "read_npy"
-
-
-def _header(head: bytes) -> Flat:
-    file = io.BytesIO(head)
-    version = npy.read_magic(file)
-    if version not in ((1, 0), (2, 0), (3, 0)):
-        raise ValueError(f"version {version} is unknown")
-    read = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
-    shape, fortran, dtype = read(file, max_header_size=_HEADER_BYTES)
-    if version == (3, 0):  # It differs in having UTF-8 field names, which no public reader of headers decodes.
-        dtype = npy.descr_to_dtype(ast.literal_eval(head[12 : file.tell()].decode())["descr"])
-    if min(shape, default=0) < 0 or dtype.shape:
-        raise ValueError(f"its shape is {shape}, of {dtype}")
-    return Flat(file.tell(), shape, dtype, "F" if fortran and len(shape) > 1 else "C")
 
 
 def _refusal(flat: Flat) -> str | None:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 import io
 import math
 import zipfile
 import zlib
 from tokenize import TokenError
+from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
@@ -15,7 +17,7 @@ from stoker.errors import DataError
 from stoker.formats.loading.limits import Allowance, damaged
 from stoker.runtime.ragged import Array
 
-_HEADER_BYTES = 100_000
+HEADER_BYTES = 100_000
 _AGAIN = "Save or copy the file again."
 
 
@@ -71,20 +73,30 @@ class _Unreadable(Exception):
         self.what, self.offset = what, offset
 
 
-def _array(data: bytes) -> Array:
-    file = io.BytesIO(data)
+def header(head: bytes) -> tuple[int, tuple[int, ...], np.dtype[Any], bool]:
+    """Where the values start, their shape and type, and whether they are in Fortran order. Raises ValueError."""
+    file = io.BytesIO(head)
     try:
         version = npy.read_magic(file)
         if version not in ((1, 0), (2, 0), (3, 0)):
             raise ValueError(f"version {version} is unknown")
-        read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
-        shape, fortran, dtype = read_header(file, max_header_size=_HEADER_BYTES)
-        if min(shape, default=0) < 0:
-            raise ValueError(f"its shape is {shape}")
-    except (ValueError, TypeError, SyntaxError, TokenError, RecursionError, MemoryError) as error:
+        read = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
+        shape, fortran, dtype = read(file, max_header_size=HEADER_BYTES)
+        if version == (3, 0):  # It differs in having UTF-8 field names, which no public reader of headers decodes.
+            dtype = npy.descr_to_dtype(ast.literal_eval(head[12 : file.tell()].decode())["descr"])
+        if min(shape, default=0) < 0 or dtype.shape:
+            raise ValueError(f"its shape is {shape}, of {dtype}")
+    except (ValueError, TypeError, LookupError, SyntaxError, TokenError, RecursionError, MemoryError) as error:
         reason = str(error).partition("\n")[0][:200]  # The rest of NumPy's advice is to allow pickles.
-        raise _Unreadable(f"it does not start with a sound .npy header ({reason}). {_AGAIN}", 0) from None
-    start = file.tell()
+        raise ValueError(f"it does not start with a sound .npy header ({reason})") from None
+    return file.tell(), shape, dtype, fortran
+
+
+def _array(data: bytes) -> Array:
+    try:
+        start, shape, dtype, fortran = header(data)
+    except ValueError as error:
+        raise _Unreadable(f"{error}. {_AGAIN}", 0) from None
     if dtype.hasobject:
         raise _Unreadable(
             "it holds pickled Python objects, which could run code and are never loaded. "
@@ -98,7 +110,4 @@ def _array(data: bytes) -> Array:
     if data.count(0, end) != len(data) - end:
         what = f"{len(data) - end:,} more bytes follow its array. Save several arrays with numpy.savez."
         raise _Unreadable(what, end)
-    if version == (3, 0):  # It differs in having UTF-8 field names, which no public reader of headers decodes.
-        file.seek(0)
-        return npy.read_array(file, allow_pickle=False, max_header_size=_HEADER_BYTES)
     return np.ndarray(shape, dtype, bytearray(memoryview(data)[start:end]), order="F" if fortran else "C")
