@@ -17,16 +17,22 @@ class PipelineError(StokerError, ValueError):
 class DataError(StokerError, ValueError):
     """Data that is damaged, or is not what the pipeline says it is.
 
-    Where they apply, `path`, `record` (counted from 0) and `offset` (in bytes) say where.
+    Where they apply, `path`, `record` (counted from 0), `offset` (in bytes) and `line` (counted from 1) say where.
     """
 
     def __init__(
-        self, message: str, path: str | None = None, record: int | None = None, offset: int | None = None
+        self,
+        message: str,
+        path: str | None = None,
+        record: int | None = None,
+        offset: int | None = None,
+        line: int | None = None,
     ) -> None:
         super().__init__(message)
         self.path = path
         self.record = record
         self.offset = offset
+        self.line = line
 
 
 class StorageError(StokerError, OSError):

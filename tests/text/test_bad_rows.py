@@ -152,3 +152,11 @@ def test_an_error_in_a_function_names_the_line(tmp_path):
     with pytest.raises(ZeroDivisionError) as caught:
         rows(stoker.read_csv(path).map(lambda row: 1 // int(row["n"])))
     assert f"line 4 of {path}" in caught.value.__notes__[0]
+
+
+@pytest.mark.parametrize("executor", ["inline", "processes"])
+def test_an_error_has_its_file_and_line(tmp_path, executor):
+    path = save(tmp_path / "file", '{"a": [{}]}\n\n{"a": \n')
+    with pytest.raises(stoker.DataError) as caught:
+        rows(stoker.read_jsonl(path), executor=executor)
+    assert (caught.value.path, caught.value.line) == (str(path), 3)

@@ -138,6 +138,10 @@ def test_files_of_every_layout_read_and_mix_together(tmp_path):
         ("id,tags\n1,a|b|c\n2,d|e|f\n", [{"id": 1, "tags": "a|b|c"}, {"id": 2, "tags": "d|e|f"}]),
         (",value\n0,5\n1,6\n", [{"column_1": 0, "value": 5}, {"column_1": 1, "value": 6}]),
         ("a, b\n x,    y\n", [{"a": "x", "b": "y"}]),
+        ("name,age\n\nann,NA\nbob,3\n", [{"name": "ann", "age": 0}, {"name": "bob", "age": 3}]),
+        ("# by Ann, in May\nx,y\n1,2\n3,4\n", [{"x": 1, "y": 2}, {"x": 3, "y": 4}]),
+        ("#,y\n1,2\n3,4\n", [{"#": 1, "y": 2}, {"#": 3, "y": 4}]),
+        ("tags\na|b\nc\nd|e\nf|g|h\ni|j\n", [{"tags": tags} for tags in ("a|b", "c", "d|e", "f|g|h", "i|j")]),
         ("0,1\n5,6\n", [{"0": 5, "1": 6}]),
         ("land,2019,2020\nFr,5,6\n", [{"land": "Fr", "2019": 5, "2020": 6}]),
         ('"two\nlines",n\na,1\n', [{"two\nlines": "a", "n": 1}]),
@@ -207,6 +211,11 @@ def test_a_header_with_broken_quotes_is_not_taken_for_a_title(tmp_path):
 def test_a_header_past_the_end_is_an_error(tmp_path):
     with pytest.raises(stoker.DataError, match="line 9: there is no header here"):
         rows(stoker.read_csv(save(tmp_path / "file", CLEAN), header=9))
+
+
+def test_json_files_with_byte_order_marks_can_be_joined(tmp_path):
+    data = as_jsonl(RECORDS).encode("utf-8-sig")
+    assert same(rows(stoker.read_jsonl(save(tmp_path / "file", data * 2))), RECORDS * 2)
 
 
 def test_a_stray_zero_byte_does_not_make_a_file_utf_16(tmp_path):

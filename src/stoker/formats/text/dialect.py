@@ -178,6 +178,13 @@ def _best(guesses: list[_Guess], head: _Head) -> _Guess:
     best, *others = sorted(guesses, key=lambda guess: (guess.width == 1, -guess.score, guess.error is not None))
     if best.width == 1:  # No delimiter divides most rows. A comma is then the one to complain of, where it occurs.
         return guesses[0]
+    # Under a header of one cell, rows of many widths are lists within one column, and not a table below a title.
+    alone = guesses[0]
+    is_column = alone.header and not alone.error and all(len(row.cells) == 1 for row in [alone.header, *alone.body])
+    if is_column and best.header and alone.header and best.header.line > alone.header.line:
+        fitting = sum(len(row.cells) == best.width for row in best.body)
+        if len(best.body) - fitting > max(len(best.body) // 10, 1):
+            return alone
     if others and others[0].width > 1 and not others[0].error and best.score - others[0].score < 0.05:
         one, other = best.syntax.delimiter, others[0].syntax.delimiter
         raise DataError(
@@ -200,7 +207,7 @@ def _guess(head: _Head, delimiter: str, options: Options) -> _Guess:
     if options.names and not options.header:
         header = None
     else:
-        first, error = (0, None) if options.header else _header(rows, width, head.path, delimiter)
+        first, error = (0, None) if options.header else _header(rows, width, head.path, delimiter, options)
         header = rows[first]
     body = rows[first + (header is not None) :]
     named = options.names or (header.cells if header else [])
@@ -232,7 +239,7 @@ def _is_padded(head: _Head, syntax: Syntax, rows: list[_Row]) -> bool:
     return padded(rows[0]) or (len(rows) > 2 and all(map(padded, rows[1:])))
 
 
-def _header(rows: list[_Row], width: int, path: str, delimiter: str) -> tuple[int, DataError | None]:
+def _header(rows: list[_Row], width: int, path: str, delimiter: str, options: Options) -> tuple[int, DataError | None]:
     """The first row that names the columns. Rows above it are passed over only if they cannot be the header."""
     table = [row for row in rows if len(row.cells) == width]
     used = Counter(row.used for row in table).most_common(1)[0][0]
@@ -240,8 +247,8 @@ def _header(rows: list[_Row], width: int, path: str, delimiter: str) -> tuple[in
     numeric = [place for place in range(width) if _holds_numbers([row.cells[place] for row in table[1:] or table])]
 
     def is_titles(row: _Row) -> bool:  # It has words where the rows below have numbers.
-        cells = [row.cells[place] for place in numeric if place < len(row.cells)]
-        return any(cells) and not any(map(is_number, cells))
+        cells = {row.cells[place] for place in numeric if place < len(row.cells)} - NULLS - options.null_values
+        return any(cell.lower() != "nan" for cell in cells) and not any(map(is_number, cells))
 
     def after_gap(place: int) -> bool:
         return place > 0 and rows[place].line > rows[place - 1].line + rows[place - 1].lines
@@ -251,6 +258,10 @@ def _header(rows: list[_Row], width: int, path: str, delimiter: str) -> tuple[in
         return (len(row.cells) == width or row.used == used) and (2 * row.filled > used or unnamed_index)
 
     first = next((place for place, row in enumerate(rows) if is_full(row)), 0)
+    # A comment that happens to be as wide as the table. With data straight below, it is the header, as NumPy writes it.
+    plain = next((place for place in range(first, len(rows)) if not rows[place].cells[0].startswith("#")), first)
+    if is_full(rows[plain]) and is_titles(rows[plain]):
+        first = plain
     gaps = [place for place in range(first + 1, min(len(rows), 2 * _LEAST_LINES)) if after_gap(place)]
     # A title or a few details as wide as the table, then an empty row, then the header.
     if len(gaps) == 1 and gaps[0] < min(_LEAST_LINES, len(rows) - 1) and is_full(below := rows[gaps[0]]):

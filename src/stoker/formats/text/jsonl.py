@@ -255,8 +255,8 @@ def _signed(digits: str) -> int | float:
 def _record(text: str, parse_int: Callable[[str], Any] | None = None) -> dict[str, Any]:
     if len(text) > NESTING and text.count("[") + text.count("{") > NESTING and _too_deep(text):
         raise _Refusal(f"its arrays and objects nest deeper than the limit of {NESTING}.")
-    try:
-        record = json.loads(text, parse_int=parse_int)
+    try:  # Files that were joined end to end keep their byte-order marks.
+        record = json.loads(text.removeprefix("\ufeff"), parse_int=parse_int)
     except json.JSONDecodeError as error:
         whole = text.strip() in ("[", "{") or text.lstrip().startswith("[")
         advice = "If the file is one JSON document, use stoker.load." if whole else "Each line must be one object."

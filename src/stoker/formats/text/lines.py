@@ -51,7 +51,7 @@ class Lines(Block):
 
 
 def line_error(path: str, line: int, what: str) -> DataError:
-    return DataError(f"{path}, line {line}: {what}", path, line - 1)
+    return DataError(f"{path}, line {line}: {what}", path, line - 1, line=line)
 
 
 def not_text(error: UnicodeDecodeError) -> str:
