@@ -206,3 +206,30 @@ def test_ranks_share_the_row_groups_of_one_file(write):
     dataset = stoker.read_parquet(write({"n": np.arange(40)}, row_group_size=10))
     assert len(dataset) == 40
     assert [row["n"] for row in dataset.distribute(1, 2)] == [*range(10, 20), *range(30, 40)]
+
+
+def test_old_timestamps_keep_dates_that_nanoseconds_cannot_hold(write):
+    times = [datetime.datetime(9999, 12, 31), datetime.datetime(1, 1, 1, 0, 0, 0, 7)]
+    path = write({"t": times}, use_deprecated_int96_timestamps=True, store_schema=False)
+    assert stoker.read_parquet(path).batch(2).peek()["t"].tolist() == times
+
+
+def test_a_file_with_no_rows_decides_neither_columns_nor_types(write, tmp_path):
+    empty = write({"n": pa.array([], pa.float64()), "other": pa.array([], pa.string())})
+    write({"n": [2**53 + 1]}, "b.parquet")
+    assert rows(tmp_path) == [{"n": 2**53 + 1}]
+    assert rows(empty, ["other"]) == []
+
+
+def test_a_pandas_index_that_only_some_files_store_is_left_out(write, tmp_path):
+    indexed = write({"n": [1], "__index_level_0__": [7]})
+    write({"n": [2]}, "b.parquet")
+    assert rows(tmp_path) == [{"n": 1}, {"n": 2}]
+    assert rows(indexed) == [{"n": 1, "__index_level_0__": 7}]
+
+
+def test_a_value_that_the_merged_type_cannot_hold_names_both_types(write, tmp_path):
+    write({"n": [2**53 + 1]})
+    write({"n": [0.5]}, "b.parquet")
+    with pytest.raises(stoker.DataError, match='column "n" holds int64, and must become double'):
+        rows(tmp_path)

@@ -51,6 +51,7 @@ class ParquetFiles(Files):
             buffer_size=buffer_size,
             pre_buffer=False,
             page_checksum_verification=True,
+            coerce_int96_timestamp_unit="us",  # In nanoseconds, a date such as 9999-12-31 silently wraps around.
         )
         if number not in self._footers:  # Replaced, not changed, since other threads may be looking.
             self._footers = dict([*self._footers.items()][1 - _KEPT_FOOTERS :]) | {number: reader.metadata}
@@ -68,12 +69,13 @@ class ParquetFiles(Files):
 
     @functools.cached_property
     def catalog(self) -> Catalog:
-        """The first sound file by name says which columns there are. Later ones may widen their types."""
+        """The first sound file with rows, by name, says which columns there are. Later ones may widen their types."""
         pa = arrow.pyarrow()
         in_folders = partitions(self.paths, self.root)
         types: dict[str, Any] | None = None
         groups: list[list[Group]] = [[] for _ in self.paths]
         schemas: list[Any] = []
+        empty = None
         for number in self.by_name:
             try:
                 schema, groups[number] = self._footer(number)
@@ -83,6 +85,9 @@ class ParquetFiles(Files):
                     "write it again. If it is no data file, leave it out with a glob such as *.parquet."
                 )
             else:
+                if not groups[number]:  # With no values to go by, writers make up types.
+                    empty = schema
+                    continue
                 if schemas and schema.equals(schemas[-1]):
                     continue
                 types = types or dict.fromkeys(self.columns or [*schema.names, *in_folders], pa.null())
@@ -90,6 +95,13 @@ class ParquetFiles(Files):
                     schemas.append(schema)
                     continue
             groups[number] = [Group(number, 0, 0, 1, fault)]
+        if not schemas and empty:
+            types, schemas = dict.fromkeys(self.columns or [*empty.names, *in_folders], pa.null()), [empty]
+            _widen(pa, types, empty)
+        if types and not self.columns:  # pandas stores a frame's index only if it is not a plain range.
+            indexes = [name for name in types if name.startswith("__index_level_")]
+            uneven = {name for name in indexes for schema in schemas if name not in schema.names}
+            types = {name: kind for name, kind in types.items() if name not in uneven}
         stored = dict.fromkeys(name for schema in schemas for name in schema.names)
         in_folders = {key: values for key, values in in_folders.items() if key not in stored}
         for name in types or ():

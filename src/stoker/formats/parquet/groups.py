@@ -177,7 +177,13 @@ class _Decoding:
         for field in catalog.schema:
             if field.name in stored:
                 column = batch.column(field.name)
-                columns.append(column if column.type == field.type else column.cast(field.type))
+                try:
+                    columns.append(column if column.type == field.type else column.cast(field.type))
+                except pa.ArrowInvalid as error:
+                    raise pa.ArrowInvalid(
+                        f'column "{field.name}" holds {column.type}, and must become {field.type} to match other '
+                        f"files: {error}"
+                    ) from None
             elif field.name in catalog.in_folders:
                 value = catalog.in_folders[field.name][self.group.file]
                 columns.append(pa.repeat(pa.scalar(value, field.type), len(batch)))
