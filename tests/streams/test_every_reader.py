@@ -101,9 +101,10 @@ def test_rows_come_in_order_and_batches_span_files(dataset):
 
 def test_a_shuffle_gives_the_same_however_it_runs(dataset):
     settings = [Settings(), Settings("inline"), Settings("threads", 3, chunk_rows=1), Settings(memory=1 << 20)]
+    settings.append(Settings("processes", 2, chunk_rows=3))
     first, *others = [ids(Loader(dataset.shuffle(7).batch(5)._node, one)) for one in settings]
     assert sorted(first) == ALL != first
-    assert others == [first] * 3
+    assert others == [first] * 4
 
 
 @pytest.mark.parametrize("buffer", [1, 6])

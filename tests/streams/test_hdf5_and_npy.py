@@ -1,6 +1,7 @@
 """read_hdf5 and read_npy against h5py and NumPy."""
 
 import os
+import pickle
 
 import h5py
 import numpy as np
@@ -9,6 +10,10 @@ from numpy.lib import format as npy
 from streams_kit import flipped, plain, survivors
 
 import stoker
+from stoker.formats.arrays.kept import Kept
+from stoker.loader import Loader
+from stoker.runtime.memory import Ledger
+from stoker.runtime.run import Settings
 
 LAYOUTS = {
     "contiguous": {},
@@ -79,6 +84,29 @@ def test_a_compressed_chunk_is_read_once_in_a_pass(path, monkeypatch, shuffle):
     dataset = stoker.read_hdf5(path, "x")
     assert len(list((dataset.shuffle() if shuffle else dataset).batch(7).loader(executor="threads"))) == 36
     assert sorted(reads) == [slice(0, 100), slice(100, 200), slice(200, 250)]
+
+
+def test_a_worker_keeps_a_compressed_chunk_for_its_next_tasks(path):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("x", data=np.arange(250), chunks=(100,), compression="gzip")
+
+    def spoil(row):
+        """Nothing can be read from here on, but the file looks unchanged."""
+        if row["x"] == 0:
+            status = path.stat()
+            path.write_bytes(bytes(status.st_size))
+            os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+        return row["x"]
+
+    dataset = stoker.read_hdf5(path, "x").take(100).map(spoil)
+    assert list(Loader(dataset._node, Settings("processes", 1, chunk_rows=7))) == list(range(100))
+
+
+def test_workers_keep_chunks_within_a_quarter_of_the_budget():
+    ledger = Ledger(8000, strict=True)
+    kept = Kept(ledger.budget // 4, 2, ledger.account(None))
+    kept.lend(10**6)
+    assert (ledger.charged(), pickle.loads(pickle.dumps(kept)).room) == (2000, 1000)
 
 
 @pytest.mark.parametrize("memory", [None, "100kB"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
@@ -27,8 +28,12 @@ _GAP_BYTES = 32 << 10  # Reading past so much costs less than another call.
 ERRORS = (OSError, RuntimeError, ValueError, KeyError, TypeError, OverflowError)  # h5py raises all of them for damage
 
 
+@functools.cache
 def h5py() -> Any:
-    return need("h5py", "hdf5", "Reading HDF5")
+    module = need("h5py", "hdf5", "Reading HDF5")
+    with contextlib.suppress(ImportError):
+        importlib.import_module("hdf5plugin")  # It adds filters, and a worker repeats none of the user's imports.
+    return module
 
 
 def opened(files: Files, number: int) -> Any:
@@ -71,6 +76,10 @@ class Hdf5Files(ArrayFiles):
         if all(found.form is PipelineError for found in contents) and (fault := contents[0].fault):
             raise PipelineError(f"{self.paths[0]}: {fault[0]}")
         return contents
+
+    def packed_bytes(self) -> int:
+        forms = (form for found in self.contents if found.rows for form in found.form)
+        return sum(form.shape[0] * form.row_bytes for form in forms if isinstance(form, _Stored) and form.band > 1)
 
     def survey(self, number: int) -> Contents:
         try:
@@ -216,7 +225,7 @@ def _stretches(form: _Stored, rows: Array, room: int) -> Iterator[tuple[int, int
 
 def _advice(error: Exception) -> str:
     if "plugin" in str(error) or "not registered" in str(error):
-        return "It needs a compression filter that h5py lacks. Install hdf5plugin, and import it first."
+        return "It needs a compression filter that h5py lacks. Install hdf5plugin."
     return "Copy or write the file again."
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable
+from typing import Any
 
 from stoker.runtime import nests
-from stoker.runtime.lifetime import Lifetime
-from stoker.runtime.memory import Ledger
+from stoker.runtime.memory import Account
 from stoker.runtime.ragged import Array
 
 _MOST_BYTES = 256 << 20
@@ -15,14 +15,27 @@ _MOST_MAPS = 128  # Each holds a descriptor.
 
 
 class Kept:
-    """The least recently used go first. It never changes which rows come, only how soon."""
+    """The least recently used go first. It never changes which rows come, only how soon.
 
-    def __init__(self, ledger: Ledger, lifetime: Lifetime) -> None:
-        self.room = min(ledger.budget // 4, _MOST_BYTES)
-        self._account = ledger.account(lifetime)
+    A pickled copy starts empty, with one worker's part of `share`, which is the bytes that all may keep together.
+    """
+
+    def __init__(self, share: int, workers: int = 1, account: Account | None = None) -> None:
+        self.room = min(share, _MOST_BYTES)
+        self._share, self._workers, self._account = share, workers, account
+        self._held = self._lent = 0
         self._maps: dict[Hashable, Array] = {}
         self._slabs: dict[Hashable, tuple[Array, int, int]] = {}  # with their bytes, and the rows not yet asked for
         self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kept, (self._share // self._workers,)
+
+    def lend(self, size: int) -> None:
+        """Charges for what workers will keep of `size` bytes of chunks, since they have no ledger."""
+        with self._lock:
+            self._lent = min(self._share, self._workers * min(size, _MOST_BYTES))
+            self._charge()
 
     def mapped(self, key: Hashable, make: Callable[[], Array]) -> Array:
         with self._lock:
@@ -37,13 +50,18 @@ class Kept:
         with self._lock:  # h5py reads one at a time anyway, and so no two tasks decompress the same.
             if key in self._slabs:
                 array, size, left = self._slabs.pop(key)
-                self._account.adjust(-size)
+                self._held -= size
             else:
                 array = read()
                 size, left = nests.size_of(array) + 512, len(array)
             if left > wanted:
                 self._slabs[key] = array, size, left - wanted
-                self._account.adjust(size)
-            while self._account.held > self.room:
-                self._account.adjust(-self._slabs.pop(next(iter(self._slabs)))[1])
+                self._held += size
+            while self._held > self.room:
+                self._held -= self._slabs.pop(next(iter(self._slabs)))[1]
+            self._charge()
             return array
+
+    def _charge(self) -> None:
+        if self._account:
+            self._account.adjust(max(self._held, self._lent) - self._account.held)

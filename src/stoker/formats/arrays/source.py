@@ -31,6 +31,16 @@ class Contents(NamedTuple):
 class ArrayFiles(Files):
     kept: Kept | None = None  # during a pass
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker keeps chunks too, and is spared opening every file to count its rows."""
+        if self.kept:
+            self.kept.lend(self.packed_bytes())
+        return *super().__reduce__(), {name: vars(self)[name] for name in ("kept", "contents") if vars(self).get(name)}
+
+    def packed_bytes(self) -> int:
+        """Of the rows that can be read only in whole chunks, once they are decompressed."""
+        return 0
+
     def survey(self, number: int) -> Contents:
         raise NotImplementedError
 
@@ -68,8 +78,9 @@ class ArraySource(FileSource):
         return True
 
     def prepare(self, scope: Scope) -> None:
-        files = self.files
-        kept = files.kept = Kept(scope.resources.ledger, scope.lifetime)
+        files, resources = self.files, scope.resources
+        ledger, workers = resources.ledger, resources.settings.workers or resources.cores
+        kept = files.kept = Kept(ledger.budget // 4, workers, ledger.account(scope.lifetime))
 
         def forget() -> None:
             if files.kept is kept:
