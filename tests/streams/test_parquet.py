@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import itertools
 
 import numpy as np
 import pyarrow as pa
@@ -233,3 +234,48 @@ def test_a_value_that_the_merged_type_cannot_hold_names_both_types(write, tmp_pa
     write({"n": [0.5]}, "b.parquet")
     with pytest.raises(stoker.DataError, match='column "n" holds int64, and must become double'):
         rows(tmp_path)
+
+
+@pytest.fixture
+def uneven(write, tmp_path):
+    """Row groups of 7, 7, 7, 2, 7, 4 and 5 rows."""
+    for name, start, stop in [("a", 0, 23), ("b", 23, 34), ("c", 34, 39)]:
+        write({"n": np.arange(start, stop)}, name, row_group_size=7)
+    return stoker.read_parquet(tmp_path)
+
+
+def real(batches):
+    return [n for batch, valid in batches for n in batch["n"][valid].tolist()]
+
+
+@pytest.mark.filterwarnings("ignore:There are fewer")
+@pytest.mark.parametrize(("world", "least", "most"), [(2, 19, 20), (3, 12, 14), (8, 4, 5)])
+def test_ranks_take_equal_steps_in_every_epoch_without_a_process_group(uneven, world, least, most):
+    for even, steps in [("drop", least), ("pad", most)]:
+        ranks = [uneven.distribute(rank, world, even=even).shuffle(4).batch(1, mask=True) for rank in range(world)]
+        assert [len(dataset) for dataset in ranks] == [steps] * world
+        for _ in range(3):
+            epoch = [list(dataset) for dataset in ranks]
+            assert [len(batches) for batches in epoch] == [steps] * world
+            seen = real(itertools.chain(*epoch))
+            assert len(seen) == len(set(seen)) == min(steps * world, 39)
+
+
+@pytest.mark.filterwarnings("ignore:There are fewer")
+@pytest.mark.parametrize("passes", [1, 2])
+@pytest.mark.parametrize("buffer", [1, 4])
+@pytest.mark.parametrize("worlds", [(2, 3, 2), (3, 8, 2), (8, 3, 1), (2, 6, 4)])
+def test_steps_stay_equal_when_the_world_changes(uneven, worlds, buffer, passes):
+    seen, states = [], None
+    for world, steps in zip(worlds, (3, 1, None), strict=True):
+        taken, saved = [], []
+        for rank in range(world):
+            dataset = uneven.distribute(rank, world, even="pad").shuffle(buffer).repeat(passes).batch(1, mask=True)
+            with dataset.loader() as loader:
+                if states:
+                    loader.load_state_dict(states)
+                taken.append(list(itertools.islice(loader, steps)))
+                saved.append(loader.state_dict())
+        assert len(set(map(len, taken))) == 1
+        seen, states = seen + real(itertools.chain(*taken)), saved
+    assert sorted(seen) == sorted([*range(39)] * passes)

@@ -39,6 +39,7 @@ class ParquetFiles(Files):
         super().__init__(paths, versions)
         self.root, self.columns, self.fill_nulls = root, columns, fill_nulls
         self._footers: dict[int, Any] = {}
+        self.rows_by_world: dict[int, Sequence[int | None]] = {}  # those of each rank, which planning asks for often
 
     def options(self) -> tuple[Any, ...]:
         return self.root, self.columns, self.fill_nulls

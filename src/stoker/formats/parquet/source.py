@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 from stoker.formats import arrow
 from stoker.formats.parquet.catalog import ParquetFiles
+from stoker.formats.parquet.dealing import CountedSplits
 from stoker.formats.parquet.groups import GroupRows, Tabular
 from stoker.formats.splits import MOST_LANES
-from stoker.formats.streams import FileStream
-from stoker.plan.node import Scope
+from stoker.formats.streams import FileStream, Scan
+from stoker.plan.node import Node, Scope
+from stoker.plan.stage import Stage
 from stoker.plan.step import Step, Work
 from stoker.runtime.chunk import ORDINAL, SPLIT, Chunk, Failure, State
 from stoker.runtime.cursor import Cursor
 from stoker.runtime.frozen import frozen
 from stoker.runtime.run import Context
+from stoker.runtime.shares import Dealt, Share
 
 
 @frozen
@@ -26,9 +30,17 @@ class Parquet(FileStream):
     more_splits = "Write the files with a smaller row_group_size."
 
     def length(self) -> int | None:
-        """A rank's own is not known, since a later shuffle deals the row groups anew in each epoch."""
-        groups = self.files.catalog.groups
-        return None if self.own or any(group.fault for group in groups) else sum(group.rows for group in groups)
+        files, (rank, world) = self.files, self.own_share()
+        if world not in files.rows_by_world:
+            sound = not any(group.fault for group in files.catalog.groups)
+            files.rows_by_world[world] = self.splits(0).counts(world).tolist() if sound else [None] * world
+        return files.rows_by_world[world][rank]
+
+    def splits(self, lap: int) -> CountedSplits:
+        return CountedSplits(self.split_order(), self.size_left, self.mix_seed, lap)
+
+    def lowered(self, batch_size: int) -> Node:
+        return Stage((CountedScan((), self),), self.steps(), batch_size=batch_size)
 
     def describe(self, split: int, ordinal: int) -> str:
         group = self.files.catalog.groups[split]
@@ -49,6 +61,24 @@ class Parquet(FileStream):
 
     def steps(self) -> tuple[Step, ...]:
         return (ToColumns(self),)
+
+
+@frozen
+class CountedScan(Scan):
+    source: Parquet
+
+    def length(self) -> int | None:
+        return self.source.length()
+
+    def for_rank(self, share: Share) -> Node:
+        return dataclasses.replace(self, source=dataclasses.replace(self.source, own=share)) if self.share else self
+
+    def _splits(self, lap: int) -> CountedSplits:
+        return self.source.splits(lap)
+
+    def reshare(self, states: Sequence[State | None], share: Share, lap: int) -> Dealt:
+        splits = self._splits(lap)
+        return splits.reshare(states, share) if self.length() is None else splits.recount(states, share)
 
 
 @frozen

@@ -1,0 +1,47 @@
+"""Deals row groups to ranks so that the footers give the count of rows of each rank, in every epoch."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from stoker.formats.splits import Splits, _Work
+from stoker.runtime.chunk import State
+from stoker.runtime.frozen import frozen
+from stoker.runtime.ragged import Array
+from stoker.runtime.shares import Dealt, Share, Striding, inputs_of
+
+
+@frozen
+class CountedSplits(Splits):
+    """Its `size_left` counts rows exactly."""
+
+    def counts(self, world: int) -> Array:
+        """The rows of each rank in a fresh pass."""
+        return self._counts(self._everything(), world)
+
+    def recount(self, states: Sequence[State | None], share: Share) -> Dealt:
+        """`reshare`, with the rows that each new rank gets."""
+        whole = self.reshare(states, Share(0, 1)).state
+        assert whole
+        left = _Work.of(whole["work"])
+        if not whole["input"]:
+            return self.reshare(states, share)._replace(counts=self._counts(left.starts, share.world))
+        strided = Striding.reshare(inputs_of(states), share, self._rows(left.starts))
+        return Dealt(whole | {"input": strided.state}, strided.counts)
+
+    def _deal(self, starts: dict[int, State | None], world: int) -> list[_Work]:
+        """Largest first, so a shuffle decides only between splits of one size. That also leaves the least over."""
+        order = sorted(self._ordered(list(starts)), key=lambda split: -self.size_left(split, starts[split]))
+        return Splits._deal(dataclasses.replace(self, mix_seed=None), {split: starts[split] for split in order}, world)
+
+    def _counts(self, starts: dict[int, State | None], world: int) -> Array:
+        works = self._deal(starts, world)
+        if works[0].shared:
+            return Share(0, world).counts(self._rows(starts))
+        return np.array([self._rows(work.starts) for work in works])
+
+    def _rows(self, starts: dict[int, State | None]) -> int:
+        return sum(self.size_left(split, state) for split, state in starts.items())
