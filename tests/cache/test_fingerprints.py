@@ -4,6 +4,7 @@ import os
 import sqlite3
 import textwrap
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -176,6 +177,54 @@ def test_an_edit_to_a_closure_value_is_recomputed(tmp_path):
 
     assert [scaled(2), scaled(3), scaled(2)] == [[0, 2, 4], [0, 3, 6], [0, 2, 4]]
     assert len(list(tmp_path.iterdir())) == 2
+
+
+REBOUND = {
+    "global": ("k = 1\nf = lambda n: k", "k = 2"),
+    "helper": ("def g(): return 1\nf = lambda n: g()", "def g(): return 2"),
+    "closure": ("f = (lambda k: lambda n: k)(1)", "f.__closure__[0].cell_contents = 2"),
+    "setting": ("import argparse\nc = argparse.Namespace(k=1)\nf = lambda n: c.k", "c.k = 2"),
+    "key": ("c = {'k': 1}\nf = lambda n: c['k']", "c['k'] = 2"),
+    "attribute": ("class A:\n def __init__(s): s.k = 1\n def __call__(s, n): return s.k\nf = A()", "f.k = 2"),
+    "class attribute": ("class A: k = 1\nf = lambda n: A.k", "A.k = 2"),
+}
+
+
+@pytest.mark.parametrize(("source", "edit"), REBOUND.values(), ids=REBOUND)
+def test_a_value_that_is_rebound_between_passes_is_not_mixed_into_the_old_cache(source, edit, tmp_path):
+    def cached(names):
+        exec(source, names)
+        return stoker.range(20).map(names["f"], executor="inline").cache(tmp_path)
+
+    live = cached(names := {"__name__": "__main__"})
+    assert list(live.take(5)) == [1] * 5
+    exec(edit, names)
+    assert list(live) == [2] * 20
+    assert list(cached({"__name__": "__main__"})) == [1] * 20
+
+
+def test_workers_compute_with_the_value_that_the_key_has(tmp_path):
+    factor = 1
+    with stoker.range(3).map(lambda n: n * factor, executor="processes").cache(tmp_path).loader() as loader:
+        assert list(loader) == [0, 1, 2]
+        factor = 2
+        assert list(loader) == [0, 2, 4]
+
+
+def test_what_a_function_counts_does_not_restart_its_cache(tmp_path):
+    calls, counts, seen = 0, {"calls": 0}, []
+    notes = types.SimpleNamespace(calls=0)
+
+    def count(n):
+        nonlocal calls
+        calls += 1
+        counts["calls"] += 1
+        notes.calls += 1
+        seen.append(n)
+
+    cached = stoker.range(3).map(count, executor="inline").cache(tmp_path)
+    assert list(cached) == list(cached)
+    assert calls == counts["calls"] == notes.calls == len(seen) == 3
 
 
 def test_an_edit_to_a_readers_file_is_recomputed_even_by_a_live_dataset(tmp_path, path):

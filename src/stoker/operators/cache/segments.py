@@ -39,8 +39,9 @@ class Segment:
 
     def end_of(self, count: int) -> int:
         """The bytes of its first `count` records."""
-        assert self.kind and self.native
-        return self.native.end_of(count) if self.kind.varies else self.size // self.count * count
+        if self.native and self.kind and self.kind.varies:
+            return self.native.end_of(count)
+        return self.size // self.count * count
 
 
 class Kind:

@@ -14,7 +14,7 @@ from stoker.plan.node import Node
 
 class Fingerprint(NamedTuple):
     key: str  # in hex digits
-    inputs_changed: Callable[[], bool]  # looks again at the files and folders that went into the key
+    inputs_changed: Callable[[], bool]  # looks again at the files, folders and variables that went into the key
 
 
 def fingerprint(node: Node, version: object = None, *, outputs: Iterable[str] = ()) -> Fingerprint:
@@ -26,4 +26,4 @@ def fingerprint(node: Node, version: object = None, *, outputs: Iterable[str] = 
     from stoker.plan.fingerprint.walk import Walk  # Only a cache on disk needs it, so `import stoker` does not wait.
 
     walk = Walk(version, outputs)
-    return Fingerprint(walk.key(node), walk.inputs.changed)
+    return Fingerprint(walk.key(node), walk.watch())

@@ -8,6 +8,7 @@ import functools
 import inspect
 import re
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -26,6 +27,8 @@ _FILLERS = frozenset({"NOP", "EXTENDED_ARG", "PUSH_NULL", "RESUME", "NOT_TAKEN"}
 _ATTRIBUTE_LOADS = frozenset({"LOAD_ATTR", "LOAD_METHOD"})
 _GLOBAL_LOADS = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"})
 _LOCAL_LOAD = re.compile(r"LOAD_(FAST|DEREF|CLASSDEREF|FROM_DICT_OR_DEREF)")
+_ASSIGNMENTS = frozenset({"STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"})
+_CONSTRUCTORS = frozenset({"__init__", "__post_init__"})
 _CLASS_LABELS = frozenset({"__doc__", "__qualname__", "__firstlineno__"})
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 _NAMED = frozenset(dis.hasname + dis.haslocal + dis.hasfree)
@@ -57,6 +60,8 @@ class Names(NamedTuple):
     uses: frozenset[Use]
     imports: frozenset[Import]
     strings: frozenset[str]
+    keys: frozenset[str]  # that are looked up
+    assigned: frozenset[str]  # globals, closure variables, keys, and attributes except those of a new object
 
 
 def _instructions(code: CodeType) -> list[dis.Instruction]:
@@ -99,14 +104,35 @@ def _constant(value: Any, not_a_path: bool) -> Any:
 def names_in(code: CodeType) -> Names:
     ops = _instructions(code)
     uses, imports = set(_uses(ops, _output_paths(code))), set(_imports(ops))
-    strings = {op.argval for op in ops if op.opname == "LOAD_CONST" and isinstance(op.argval, str)}
+    strings = {op.argval for op in ops if _is_text(op)}
+    keys, assigned = set(_keys(ops)), set(_assigned(ops, code.co_name in _CONSTRUCTORS))
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             inner = names_in(constant)
             uses |= inner.uses
             imports |= inner.imports
             strings |= inner.strings
-    return Names(frozenset(uses), frozenset(imports), frozenset(strings))
+            keys |= inner.keys
+            assigned |= inner.assigned
+    return Names(frozenset(uses), frozenset(imports), frozenset(strings), frozenset(keys), frozenset(assigned))
+
+
+def _keys(ops: Sequence[dis.Instruction]) -> Iterator[str]:
+    for before, op, after in zip(ops, ops[1:], ops[2:], strict=False):
+        if _is_text(op) and (after.opname == "BINARY_SUBSCR" or before.argval == "get"):
+            yield op.argval
+
+
+def _assigned(ops: Sequence[dis.Instruction], constructs: bool) -> Iterator[str]:
+    for before, op in pairwise(ops):
+        if op.opname in _ASSIGNMENTS and not (constructs and before.argval == "self"):
+            yield op.argval
+        elif _is_text(before) and op.opname in ("STORE_SUBSCR", "COPY"):  # `counts["a"] += 1` copies its key.
+            yield before.argval
+
+
+def _is_text(op: dis.Instruction) -> bool:
+    return op.opname == "LOAD_CONST" and isinstance(op.argval, str)
 
 
 def _uses(ops: Sequence[dis.Instruction], outputs: set[int]) -> Iterator[Use]:
@@ -169,7 +195,7 @@ def _output_paths(code: CodeType) -> set[int]:
 def _written(name: str, owner: list[dis.Instruction], arguments: list[list[dis.Instruction]]) -> list[dis.Instruction]:
     if name == "open":
         for path, mode in zip([owner, *arguments], arguments[:2], strict=False):
-            is_text = len(mode) == 1 and mode[0].opname == "LOAD_CONST" and isinstance(mode[0].argval, str)
+            is_text = len(mode) == 1 and _is_text(mode[0])
             if (is_text and _WRITE_MODE.fullmatch(mode[0].argval)) or any(op.argval == "O_WRONLY" for op in mode):
                 return path
     if name in _WRITES_TO_ARGUMENT and arguments:

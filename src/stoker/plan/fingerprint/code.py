@@ -17,7 +17,7 @@ from stoker.plan.fingerprint.bytecode import Import, Use, names_in
 from stoker.plan.fingerprint.libraries import name_of, release_of
 from stoker.plan.fingerprint.shape import Opaque, Shape, Text, record, unread
 
-_MISSING = Shape("missing")
+MISSING = Shape("missing")
 _IMMUTABLE_TYPE = 1 << 8
 _DYNAMIC_BUILTINS = frozenset({"globals", "eval", "exec", "__import__"})
 # Where a thing was defined, and what Python and libraries work out from the rest of it.
@@ -90,7 +90,7 @@ def _used(kind: str, variable: str, value: Any, uses: Iterable[Use]) -> dict[str
     for use in list(uses) or [Use(False, variable, (), False)]:
         name, found = variable, value
         for attribute in use.attributes:
-            if (inner := _stored(found, attribute)) is _MISSING:
+            if (inner := stored(found, attribute)) is MISSING:
                 break
             name, found = f"{name}.{attribute}", inner
         parts[key := f"{kind} `{name}`"] = found
@@ -99,22 +99,22 @@ def _used(kind: str, variable: str, value: Any, uses: Iterable[Use]) -> dict[str
     return {key: found if key in read else unread(found) for key, found in parts.items()}
 
 
-def _stored(owner: Any, attribute: str) -> Any:
+def stored(owner: Any, attribute: str) -> Any:
     """The attribute, if reading it runs no code and it is not a library's own."""
     kind = type(owner)
     if issubclass(kind, ModuleType):
         namespace = namespace_of(owner)
         if release_of(namespace.get("__name__")) or attribute not in namespace:
-            return _MISSING
+            return MISSING
         return _global(namespace, attribute)
     if issubclass(kind, type | FunctionType) or hasattr(kind, attribute) or hasattr(kind, "fingerprinted"):
-        return _MISSING
+        return MISSING
     if isinstance(kind.__getattribute__, FunctionType):
-        return _MISSING
+        return MISSING
     # What a library's object holds may be a detail of it, such as the stream of a logging handler.
     if release_of(kind.__module__) and kind.__module__ not in ("argparse", "types"):
-        return _MISSING
-    return namespace_of(owner).get(attribute, _MISSING)
+        return MISSING
+    return namespace_of(owner).get(attribute, MISSING)
 
 
 def namespace_of(value: Any) -> dict[str, Any]:
@@ -139,7 +139,7 @@ def _imported(statement: Import, namespace: dict[str, Any]) -> Any:
             return getattr(module, statement.taken)
         return importlib.import_module(f"{name}.{statement.taken}")
     except ImportError:
-        return _MISSING
+        return MISSING
     except (Exception, SystemExit) as error:
         return Opaque(f"the module {statement.module}, whose import raised {error!r}")
 

@@ -14,6 +14,7 @@ from hashlib import sha256
 from typing import Any
 
 from stoker.errors import PipelineError
+from stoker.plan.fingerprint.bindings import Bindings
 from stoker.plan.fingerprint.inputs import MOST_ENTRIES, Inputs
 from stoker.plan.fingerprint.nodes import without_prefetch
 from stoker.plan.fingerprint.objects import shape_of
@@ -81,6 +82,11 @@ class Walk:
                 raise _refusal(what, *self._mentions[folder])
             digest.update(b"" if stamp == b"" else _text(folder) + (stamp or b"?"))
         return digest.hexdigest()
+
+    def watch(self) -> Callable[[], bool]:
+        """Returns what tells whether the key may be another by now. It does not keep this walk alive."""
+        inputs, bindings = self.inputs, Bindings([vertex.value for vertex in self._seen.values()])
+        return lambda: bindings.changed() or inputs.changed()
 
     def _string(self, text: str, literal: bool = False) -> bytes:
         stamp, folder = self.inputs.look(text, literal)
