@@ -154,6 +154,21 @@ def test_a_damaged_header_takes_the_samples_that_it_may_belong_to(read, header, 
     assert (keys(found), error.offset) == (left, 1024 * header)
 
 
+@pytest.mark.parametrize(
+    ("data", "left", "offset"),
+    [
+        (TEN[:9216] + bytes(2 << 20), "0123", 9216),
+        (TEN[:9216] + bytes(2 << 20) + TEN[13312:], "0123789", 9216),
+        (TEN[:9216] + bytes(512) + TEN[10240:], "01236789", 9216),
+        (bytes(2 << 20), "", 0),
+    ],
+    ids=["tail", "middle", "one block", "all"],
+)
+def test_a_hole_of_zeros_is_no_end_marker(read, data, left, offset):
+    found, (error,) = survivors(read(data))
+    assert (keys(found), error.offset) == (left, offset)
+
+
 def test_a_failed_gzip_checksum_is_reported(save):
     data = gzip.compress(TEN)
     with pytest.raises(stoker.DataError, match="compressed data are damaged"):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 BLOCK = 512
 MOST_EXTENSION_BYTES = 1 << 20
+MOST_PADDING_BYTES = 1 << 20
 
 _ZEROS = bytes(BLOCK)
 _REGULAR = b"0\x007"
@@ -49,14 +50,24 @@ def is_header(block: bytes) -> bool:
 
 def members(read: Read, offset: int) -> Iterator[Member | Damage]:
     """The files from `offset` on. After damage it goes on at the next sound header, and so it does after an end
-    marker, since archives may be joined with `cat`. The caller may read a member's data before it asks for more."""
-    first, ended, lost = offset, not offset, False
+    marker, since archives may be joined with `cat`. The caller may read a member's data before it asks for more.
+
+    An end marker is two blocks of zeros and some padding. Fewer or far more are a hole, as a download can leave.
+    """
+    first, zeros, lost = offset, 0, False
     extended: dict[bytes, bytes] = {}
     while len(block := read(offset, BLOCK)) == BLOCK:
         if block == _ZEROS and first == offset:
             first = offset = offset + BLOCK
-            ended = True
+            zeros += BLOCK
+            if zeros > MOST_PADDING_BYTES and not lost:
+                yield Damage(offset - zeros, "over 1 MiB of zeros stand where a header should")
+                lost = True
             continue
+        if zeros == BLOCK and not lost:
+            yield Damage(offset - zeros, "zeros stand where a header should")
+            lost = True
+        zeros = 0
         try:
             if not is_header(block):
                 raise ValueError("a header fails its checksum" if offset else "it does not start with a tar header")
@@ -71,7 +82,7 @@ def members(read: Read, offset: int) -> Iterator[Member | Damage]:
             first = offset = offset + BLOCK
             extended, lost = {}, True
             continue
-        start, ended, lost = offset + BLOCK, False, False
+        start, lost = offset + BLOCK, False
         offset = start if kind in _WITHOUT_DATA else start + size + -size % BLOCK
         if kind in _EXTENSIONS:
             first = offset if kind == ord("g") and first == start - BLOCK else first
@@ -81,7 +92,7 @@ def members(read: Read, offset: int) -> Iterator[Member | Damage]:
             name = extended.get(b"GNU.sparse.name") or extended.get(b"path") or _name(block)
             yield Member(name.decode("utf-8", "surrogateescape"), first, start, offset - start and size, problem)
         first, extended = offset, {}
-    if not lost and (not ended or block.strip(b"\0")):
+    if not lost and ((offset > 0 and not zeros) or block.strip(b"\0")):
         yield Damage(offset, "it is cut short" if offset else "it does not start with a tar header")
 
 
