@@ -127,12 +127,14 @@ def test_keys_that_cannot_be_read_say_why(path, tmp_path):
     with h5py.File(path, "w") as file:
         file["g/x"], file["y"], file["scalar"] = [1, 2], [1, 2, 3], 1
         file.create_dataset("huge", (2, 1 << 40), "f4", chunks=(1, 64))
+        file.create_dataset("wordy", (2, 10**8), h5py.string_dtype(), chunks=(1, 64))
         file.create_dataset("chunky", (1 << 29,), "f4", chunks=(1 << 29,))
         file.create_dataset("outside", (2,), "u1", external=[(str(tmp_path / "raw"), 0, 2)])
     for key in ("z", "g", "scalar"):
         with pytest.raises(stoker.PipelineError, match=f"no dataset \"{key}\".*'g/x'"):
             survivors(stoker.read_hdf5(path, [key]))
-    for keys, words in [(["g/x", "y"], "number of rows"), ("huge", "1 GiB"), ("chunky", "1 GiB"), ("outside", "raw")]:
+    too_large = [(key, "1 GiB") for key in ("huge", "wordy", "chunky")]
+    for keys, words in [(["g/x", "y"], "number of rows"), ("outside", "raw"), *too_large]:
         with pytest.raises(stoker.DataError, match=words):
             list(stoker.read_hdf5(path, keys))
 
@@ -157,6 +159,14 @@ def test_an_npy_file_larger_than_memory_is_only_mapped(path):
         file.write(np.int64(7).tobytes())
     dataset = stoker.read_npy(path)
     assert (len(dataset), dataset[-1], dataset.shuffle()[0]) == (1 << 36, 7, 0)
+
+
+@pytest.mark.parametrize(("descr", "shape"), [("|S0", (2, 10**11)), ("<f8", (2, 0, 10**30)), ("<f8", (2, *[0] * 80))])
+def test_an_impossible_npy_shape_is_refused_even_if_it_takes_no_bytes(path, descr, shape):
+    with open(path, "wb") as file:
+        npy.write_array_header_1_0(file, {"descr": descr, "fortran_order": False, "shape": shape})
+    with pytest.raises(stoker.DataError, match="shape"):
+        list(stoker.read_npy(path))
 
 
 def test_a_cut_npy_file_gives_its_whole_rows_and_one_error(path):

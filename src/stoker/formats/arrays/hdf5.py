@@ -15,7 +15,7 @@ import numpy as np
 from stoker.errors import PipelineError
 from stoker.extras import need
 from stoker.formats.arrays.mapped import Flat, copy_rows, usable
-from stoker.formats.arrays.source import MOST_ROW_BYTES, ArrayFiles, ArraySource, Contents, oversized
+from stoker.formats.arrays.source import MOST_ROW_BYTES, ArrayFiles, ArraySource, Contents, item_bytes, oversized
 from stoker.runtime import memory, nests, ragged
 from stoker.runtime.chunk import ORDINAL, Chunk, Columns, Failure
 from stoker.runtime.frozen import frozen
@@ -58,7 +58,7 @@ class _Stored(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
-        return max(math.prod(self.shape[1:]) * (256 if self.dtype.hasobject else self.dtype.itemsize), 1)
+        return max(math.prod(self.shape[1:]) * item_bytes(self.dtype), 1)
 
 
 class Hdf5Files(ArrayFiles):
@@ -187,7 +187,7 @@ def refusal(dataset: Any) -> str | None:
         return "holds references, which mean nothing outside the file. For MATLAB's cells, use stoker.load."
     if math.prod(dataset.chunks or ()) * dataset.dtype.itemsize > MOST_ROW_BYTES:
         return f"has chunks of shape {dataset.chunks}, and the limit is 1 GiB for one. Write it in smaller chunks."
-    return oversized(dataset.shape, math.prod(dataset.shape[1:]) * dataset.dtype.itemsize)
+    return oversized(dataset.shape, dataset.dtype)
 
 
 def _form(key: str, dataset: Any, file: Any, file_size: int) -> Flat | _Stored:

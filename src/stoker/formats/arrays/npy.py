@@ -48,4 +48,4 @@ def _refusal(flat: Flat) -> str | None:
         return "holds pickled Python objects, which could run code and are never loaded. Save numbers or strings."
     if not flat.shape:
         return "is a single value, with no rows. Read it with stoker.load."
-    return oversized(flat.shape, flat.row_bytes)
+    return oversized(flat.shape, flat.dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -111,7 +112,12 @@ class ArraySource(FileSource):
         return Chunk(Rows([None] * len(tags)), tags, failures)
 
 
-def oversized(shape: tuple[int, ...], row_bytes: int) -> str | None:
-    if shape[0] > MOST_ROWS or row_bytes > MOST_ROW_BYTES:
+def item_bytes(dtype: np.dtype[Any]) -> int:
+    """About what one value takes once it is read."""
+    return max(dtype.itemsize, 256 if dtype.hasobject else 1)
+
+
+def oversized(shape: tuple[int, ...], dtype: np.dtype[Any]) -> str | None:
+    if shape[0] > MOST_ROWS or math.prod(filter(None, shape[1:])) * item_bytes(dtype) > MOST_ROW_BYTES:
         return f"has shape {shape}, and the limits are 2**40 rows and 1 GiB for a row. Give it shorter rows or fewer."
     return None

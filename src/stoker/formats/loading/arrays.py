@@ -84,7 +84,7 @@ def header(head: bytes) -> tuple[int, tuple[int, ...], np.dtype[Any], bool]:
         shape, fortran, dtype = read(file, max_header_size=HEADER_BYTES)
         if version == (3, 0):  # It differs in having UTF-8 field names, which no public reader of headers decodes.
             dtype = npy.descr_to_dtype(ast.literal_eval(head[12 : file.tell()].decode())["descr"])
-        if min(shape, default=0) < 0 or dtype.shape:
+        if min(shape, default=0) < 0 or len(shape) > 64 or dtype.shape:
             raise ValueError(f"its shape is {shape}, of {dtype}")
     except (ValueError, TypeError, LookupError, SyntaxError, TokenError, RecursionError, MemoryError) as error:
         reason = str(error).partition("\n")[0][:200]  # The rest of NumPy's advice is to allow pickles.
