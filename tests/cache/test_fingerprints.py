@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import sys
 import textwrap
 import threading
 import types
@@ -246,16 +247,30 @@ def read(name):
 
 
 READERS = {
-    "list_files": lambda folder: stoker.list_files(folder).map(read),
+    "list_files": lambda folder: stoker.list_files(folder / "*.txt").map(read),
     "a list of paths": lambda folder: stoker.from_sequence([str(folder / "0.txt")]).map(read),
     "a folder in a closure": lambda folder: stoker.range(1).map(lambda n: (folder / f"{n}.txt").read_text()),
     "a template": lambda folder: stoker.range(1).map(f"{folder}/{{}}.txt".format).map(read),
+    "paths as bytes": lambda folder: stoker.from_arrays(np.array([bytes(folder / "0.txt")])).map(read),
+    "a path without its ending": lambda folder: stoker.from_sequence([f"{folder}/0"]).map(lambda s: read(s + ".txt")),
+    "a label beside an image": lambda folder: stoker.list_files(folder / "*.png").map(
+        lambda image: read(image.replace(".png", ".txt"))
+    ),
+    "the working folder": lambda folder: stoker.range(1).map(lambda n: read(f"./{n}.txt")),
+    "a folder in the environment": lambda folder: stoker.range(1).map(
+        lambda n: read(os.environ["STOKER_TEST_DATA"] + f"/{n}.txt")
+    ),
+    "an argument of the script": lambda folder: stoker.range(1).map(lambda n: read(sys.argv[1]), executor="inline"),
 }
 
 
 @pytest.mark.parametrize("reader", READERS.values(), ids=READERS)
-def test_an_edit_to_a_file_that_a_function_reads_is_recomputed(reader, tmp_path):
+def test_an_edit_to_a_file_that_a_function_reads_is_recomputed(reader, tmp_path, monkeypatch):
     (folder := tmp_path / "data").mkdir()
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("STOKER_TEST_DATA", str(folder))
+    monkeypatch.setattr(sys, "argv", ["script", str(folder / "0.txt")])
+    (folder / "0.png").touch()
     (folder / "0.txt").write_text("old")
     os.utime(folder / "0.txt", (1, 1))
     live = reader(folder).cache(tmp_path / "cache")
@@ -277,6 +292,23 @@ def test_a_cache_and_a_log_beside_the_data_are_not_inputs(tmp_path):
     for _ in range(3):
         assert list(stoker.range(1).map(load).cache(tmp_path / "cache")) == ["text"]
     assert log.read_text() == "call\n"
+
+
+@pytest.mark.parametrize(
+    ("use", "is_input"),
+    [
+        *[(use, False) for use in ("{'data': n}", "{'data': abs(n), 'n': n}", "n.get('data')", "n.pop('data', 0)")],
+        *[(use, False) for use in ("np.save('data/x_0.npy', n)", "torch.save(n, 'data/x_0.npy')")],
+        *[(use, True) for use in ("{'path': 'data'}", "np.save('copy', np.load('data/x_0.npy'))", "f'{start}{n}.npy'")],
+    ],
+)
+def test_field_names_and_outputs_are_told_from_inputs(use, is_input, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.mkdir("data")
+    source = f"start = 'data/x_'\nf = lambda n: {use}"
+    first = key_of_code(source)
+    np.save("data/x_0.npy", 0)
+    assert (key_of_code(source) != first) == is_input
 
 
 def test_a_memory_map_counts_by_its_file(tmp_path):
@@ -312,8 +344,11 @@ def test_any_node_that_holds_files_counts_by_them(tmp_path):
     assert reader() != first
 
 
-def test_an_environment_variable_counts_if_the_code_names_it(monkeypatch):
-    source = "import os\nf = lambda n: os.environ['STOKER_TEST_SCALE']"
+@pytest.mark.parametrize(
+    "use", ["os.environ['STOKER_TEST_SCALE']", "os.getenv(name)", "os.path.expandvars('${STOKER_TEST_SCALE}x')"]
+)
+def test_an_environment_variable_counts_if_the_code_names_it(use, monkeypatch):
+    source = f"import os\nname = 'STOKER_TEST_SCALE'\nf = lambda n: {use}"
     monkeypatch.setenv("STOKER_TEST_SCALE", "1")
     first = key_of_code(source)
     monkeypatch.setenv("STOKER_TEST_OTHER", "1")

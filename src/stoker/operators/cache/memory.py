@@ -67,9 +67,9 @@ class MemoryStore(Store):
         if form.has_objects:
             kept = last if isinstance(last, _Objects) else _Objects()
             items = [copied(row) for row in rows.block.rows()]
-            ends = array("q", accumulate((nests.size_of(item) + 16 for item in items), initial=kept.size))
-            size = ends[-1] - kept.size
-            kept.items[kept.count :], kept.ends[kept.count :] = items, ends
+            sizes = array("q", accumulate((nests.size_of(item) + 16 for item in items), initial=kept.size))
+            size = sizes[-1] - kept.size
+            kept.items[kept.count :], kept.ends[kept.count :] = items, sizes
             kept.extend(start, rows.count, size)
             self._size += size
             return kept

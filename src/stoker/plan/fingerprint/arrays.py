@@ -60,7 +60,7 @@ def _array(array: Array) -> Shape:
         return Shape(f"{tag} {view}", [path, _content(array) if is_read else None])
     if array.dtype.names:  # Field by field, since the gaps between them hold anything.
         return Shape(tag, [array[name] for name in array.dtype.names])
-    if array.dtype.kind in "OUT":  # They may name files.
+    if array.dtype.kind in "OSUT":  # They may name files.
         return Shape(tag, array.ravel().tolist(), "item {}".format)
     return Shape(tag, [_content(array)])
 

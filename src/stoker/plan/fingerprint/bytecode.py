@@ -33,7 +33,21 @@ _CLASS_LABELS = frozenset({"__doc__", "__qualname__", "__firstlineno__"})
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 _NAMED = frozenset(dis.hasname + dis.haslocal + dis.hasfree)
 _WRITE_MODE = re.compile(r"[bt]?[wax][bt]?")
-_WRITES_TO_ARGUMENT = frozenset({"makedirs", "mkdir", "savetxt", "savez", "savez_compressed"})
+_WRITES_TO_ARGUMENT = frozenset(
+    {
+        "makedirs",
+        "mkdir",
+        "imsave",
+        "imwrite",
+        "save",
+        "savemat",
+        "savetxt",
+        "savez",
+        "savez_compressed",
+        "to_csv",
+        "tofile",
+    }
+)
 _WRITES_TO_OWNER = frozenset({"mkdir", "touch", "write_bytes", "write_text"})
 
 
@@ -71,7 +85,7 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
 def code_shape(code: CodeType) -> Shape:
     ops = _instructions(code)
     offsets = [op.offset for op in ops]
-    outputs = _output_paths(code)
+    outputs = _output_paths(code) | _field_names(code)
     listing: list[Any] = []
     constants = []
     for op, following in zip(ops, [*ops[1:], ops[-1]], strict=True):
@@ -94,6 +108,24 @@ def code_shape(code: CodeType) -> Shape:
     return Shape(f"code {counts} {code.co_varnames} {listing}", constants)
 
 
+def _field_names(code: CodeType) -> set[int]:
+    """The offsets of the words in `{"data": x}` and `row.get("data")`, which a folder may have as its name too."""
+    ops = list(dis.get_instructions(code))
+    found = []
+    for number, op in enumerate(ops):
+        if op.opname == "BUILD_CONST_KEY_MAP":
+            found.append(ops[number - 1])
+        elif op.opname == "BUILD_MAP" and op.arg == 1 and (value := _operand(ops, number)):
+            found.append(ops[number - len(value) - 1])
+        elif op.opname in _ATTRIBUTE_LOADS and op.argval in ("get", "pop"):
+            found.append(ops[number + 1])
+    return {op.offset for op in found if op.opname == "LOAD_CONST" and _are_words(op.argval)}
+
+
+def _are_words(value: Any) -> bool:
+    return all(map(_are_words, value)) if isinstance(value, tuple) else str(value).isidentifier()
+
+
 def _constant(value: Any, not_a_path: bool) -> Any:
     if isinstance(value, str):
         return Text(value) if not_a_path else Literal(value)
@@ -105,7 +137,7 @@ def names_in(code: CodeType) -> Names:
     ops = _instructions(code)
     uses, imports = set(_uses(ops, _output_paths(code))), set(_imports(ops))
     strings = {op.argval for op in ops if _is_text(op)}
-    keys, assigned = set(_keys(ops)), set(_assigned(ops, code.co_name in _CONSTRUCTORS))
+    keys, assigned = set(_keys(ops)), set(_assigned(ops, code))
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             inner = names_in(constant)
@@ -123,9 +155,10 @@ def _keys(ops: Sequence[dis.Instruction]) -> Iterator[str]:
             yield op.argval
 
 
-def _assigned(ops: Sequence[dis.Instruction], constructs: bool) -> Iterator[str]:
+def _assigned(ops: Sequence[dis.Instruction], code: CodeType) -> Iterator[str]:
+    new = code.co_varnames[:1] if code.co_name in _CONSTRUCTORS else ()
     for before, op in pairwise(ops):
-        if op.opname in _ASSIGNMENTS and not (constructs and before.argval == "self"):
+        if op.opname in _ASSIGNMENTS and before.argval not in new:
             yield op.argval
         elif _is_text(before) and op.opname in ("STORE_SUBSCR", "COPY"):  # `counts["a"] += 1` copies its key.
             yield before.argval
@@ -198,6 +231,8 @@ def _written(name: str, owner: list[dis.Instruction], arguments: list[list[dis.I
             is_text = len(mode) == 1 and _is_text(mode[0])
             if (is_text and _WRITE_MODE.fullmatch(mode[0].argval)) or any(op.argval == "O_WRONLY" for op in mode):
                 return path
+    if name == "save" and [op.argval for op in owner] == ["torch"]:  # It takes the path second.
+        arguments = arguments[1:]
     if name in _WRITES_TO_ARGUMENT and arguments:
         return arguments[0] + (owner if name in _WRITES_TO_OWNER else [])
     return owner if name in _WRITES_TO_OWNER else []

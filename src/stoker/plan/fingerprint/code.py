@@ -8,6 +8,7 @@ import importlib
 import importlib.util
 import inspect
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
@@ -15,9 +16,10 @@ from typing import Any
 
 from stoker.plan.fingerprint.bytecode import Import, Use, names_in
 from stoker.plan.fingerprint.libraries import name_of, release_of
-from stoker.plan.fingerprint.shape import Opaque, Shape, Text, record, unread
+from stoker.plan.fingerprint.shape import Opaque, Shape, record, unread
 
 MISSING = Shape("missing")
+_VARIABLE = re.compile(r"\$\{?(\w+)")
 _IMMUTABLE_TYPE = 1 << 8
 _DYNAMIC_BUILTINS = frozenset({"globals", "eval", "exec", "__import__"})
 # Where a thing was defined, and what Python and libraries work out from the rest of it.
@@ -72,8 +74,12 @@ def function_shape(function: FunctionType) -> Shape:
     spelled = {word for use in names.uses for word in (use.name, *use.attributes)}
     if "import_module" in spelled:
         parts["`import_module`"] = Opaque("what import_module() looks up as it runs")
-    if spelled & {"environ", "getenv"}:
-        parts |= {f"${key}": Text(value) for key, value in os.environ.items() if key in names.strings}
+    if spelled & {"environ", "getenv", "expandvars"}:
+        texts = [*names.strings, *(value for value in parts.values() if type(value) is str)]
+        keys = {*texts, *(key for text in texts for key in _VARIABLE.findall(text))}
+        parts |= {f"${key}": value for key, value in os.environ.items() if key in keys}
+    if arguments := [use.output for use in names.uses if use.attributes[:1] == ("argv",)]:
+        parts["`sys.argv`"] = list(map(unread, sys.argv[1:])) if any(arguments) else sys.argv[1:]
     return record(f"function {function.__name__}", parts | {"code": code}, f"{function.__name__}()")
 
 

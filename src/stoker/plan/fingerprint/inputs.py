@@ -17,12 +17,13 @@ from hashlib import sha256
 from stoker.storage.cache_folder import cache_folder
 
 MOST_ENTRIES = 200_000
+LONGEST_PATH = 4096
 
-_LONGEST_PATH = 4096
 _NOT_FILES = ("/dev/", "/proc/", "/sys/")
 _IN_MEMORY = "/dev/shm/"
 _PLACEHOLDER = re.compile(r"[{*?%\[]")
 _ENDING = re.compile(r"\.\w{1,12}$")
+_SUFFIX = re.compile(r"(?:[_.-][\w.-]*)?\.[A-Za-z]\w{0,11}")  # as in "a.png" -> "a.txt", or "a_mask.png"
 _CACHE_TAG = "CACHEDIR.TAG"
 _BY_PRODUCT_FOLDERS = frozenset({"__pycache__", "checkpoints", "lightning_logs", "logs", "mlruns", "wandb"})
 _BY_PRODUCT_ENDINGS = frozenset({".ckpt", ".err", ".ipynb", ".lock", ".log", ".out", ".py", ".pyc", ".tmp"})
@@ -51,17 +52,21 @@ class Inputs:
         self._folders: set[str] = set()  # each ends in a separator, or else in the start of its entries' names
         self._endings: set[str] = set()
         self._words: set[str] = set()
+        self._suffixes: set[str] = set()
+        self._stems: set[str] = set()  # paths that a suffix may complete
         self._stamps: dict[str, bytes] = {}
         self._digests: dict[tuple[str, str], bytes] = {}
 
     def look(self, text: str, literal: bool) -> tuple[bytes, str | None]:
         """The stamp of the file that `text` names, or the folder that it names."""
-        if len(text) > _LONGEST_PATH:
+        if len(text) > LONGEST_PATH:
             return b"", None
         if literal:
             self._endings.update(_ENDING.findall(text))
             self._words.add(text.lstrip("/").partition("/")[0])
-            if not text.strip("./"):  # As in name.split(".").
+            if _SUFFIX.fullmatch(text):
+                self._suffixes.add(text)
+            if text != "./" and not text.strip("./"):  # As in name.split(".").
                 return b"", None
         if text.partition("/")[0].lower() not in self._starts or not text.strip("/"):
             return b"", None
@@ -73,17 +78,31 @@ class Inputs:
         except (OSError, ValueError):
             # "data/{}.npy" and "data/*.npy", or the "data/part-" of an f-string, name the files that start so.
             folder = _PLACEHOLDER.split(text, 1)[0]
-            if "/" not in folder.lstrip("/") or (folder == text and not literal):
+            if "/" not in folder.lstrip("/"):
+                return b"", None
+            if folder == text and not literal and not text.endswith(("_", "-")):
+                self._stems.add(path)
                 return b"", None
             self._endings.update(_ENDING.findall(text))
         else:
             if stat.S_ISREG(status.st_mode):
+                self._stems.add(os.path.splitext(path)[0])
                 return self._stamps.setdefault(path, stamp_of(status)), None
             if not stat.S_ISDIR(status.st_mode):
                 return b"", None
             folder = os.path.join(text, "")
         self._folders.add(folder)
         return b"", folder
+
+    def companions(self) -> Iterator[bytes]:
+        """Stamps the files that are named like an input but for a suffix in the code, as labels are beside images."""
+        suffixes = sorted(self._suffixes)
+        for stem in sorted(self._stems) if suffixes else ():
+            for path in (stem + suffix for suffix in suffixes):
+                with contextlib.suppress(OSError, ValueError):
+                    if path not in self._stamps and stat.S_ISREG((status := os.stat(path)).st_mode):
+                        yield os.fsencode(path) + self._stamps.setdefault(path, stamp_of(status))
+        self._stems.clear()
 
     def folders(self) -> Iterator[tuple[str, bytes | None]]:
         """Each folder with a digest of its files: empty if it has none, and None if it has too many."""

@@ -15,7 +15,7 @@ from typing import Any
 
 from stoker.errors import PipelineError
 from stoker.plan.fingerprint.bindings import Bindings
-from stoker.plan.fingerprint.inputs import MOST_ENTRIES, Inputs
+from stoker.plan.fingerprint.inputs import LONGEST_PATH, MOST_ENTRIES, Inputs
 from stoker.plan.fingerprint.nodes import without_prefetch
 from stoker.plan.fingerprint.objects import shape_of
 from stoker.plan.fingerprint.shape import Literal, Opaque, Shape, Text
@@ -65,7 +65,7 @@ class Walk:
             int: lambda value: b"i%x;" % value,
             float: lambda value: b"f" + struct.pack("<d", value),
             complex: lambda value: b"c" + struct.pack("<dd", value.real, value.imag),
-            bytes: lambda value: b"b" + sha256(value).digest(),
+            bytes: self._bytes,
             str: self._string,
             Text: lambda value: _text(value.text),
             Literal: lambda value: self._string(value.text, True),
@@ -76,6 +76,7 @@ class Walk:
         version = Text(self._version) if isinstance(self._version, str) else self._version
         python = Text(sys.implementation.cache_tag or sys.version)
         digest = sha256(self._digest(Shape("stoker.fingerprint 1", [python, version, without_prefetch(node)])))
+        digest.update(b"".join(self.inputs.companions()))
         for folder, stamp in self.inputs.folders():
             if stamp is None and self._version is None:
                 what = f"the folder {folder!r}, which has more than {MOST_ENTRIES:,} entries"
@@ -93,6 +94,11 @@ class Walk:
         if folder and self._current:
             self._mentions.setdefault(folder, (self._current, len(self._current.pieces)))
         return _text(text) + stamp
+
+    def _bytes(self, data: bytes) -> bytes:
+        if len(data) <= LONGEST_PATH and data.isascii():  # It may name a file.
+            return b"a" + self._string(data.decode())
+        return b"b" + sha256(data).digest()
 
     def _atom(self, value: Any) -> bytes | None:
         """Encodes what needs no vertex. That takes in short rows such as (path, label), which come by the million."""
