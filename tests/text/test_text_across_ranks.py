@@ -117,3 +117,23 @@ def test_a_description_names_the_reader_the_layout_and_the_types(tmp_path):
     cut = describe(str(save(tmp_path / "notes", PACKERS["gzip"](b"a\nb\n" * 2000)[:-8])))
     assert (cut.reader, cut.rows, "cut short" in str(cut.damage)) == ("read_text", 4000, True)
     assert describe(str(save(tmp_path / "binary", bytes(range(256))))) is None
+
+
+def test_sound_tables_are_read_without_importing_pandas(tmp_path):
+    pytest.importorskip("pandas")
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    records = [{"n": 1, "text": "a", "ids": [1]}, {"n": 2, "text": None, "ids": []}]
+    for name, delimiter in (("a", ","), ("b", ";")):
+        save(tmp_path / f"{name}.csv", as_csv(records, delimiter=delimiter))
+        save(tmp_path / f"{name}.jsonl", as_jsonl(records))
+        (folder := tmp_path / f"key={name}" / "year=1").mkdir(parents=True)
+        pq.write_table(pa.Table.from_pylist(records), folder / "part")
+    code = """
+import stoker, sys
+for read, paths in (stoker.read_csv, "*.csv"), (stoker.read_jsonl, "*.jsonl"), (stoker.read_parquet, "*/*/part"):
+    print(*sorted(read(paths, fill_nulls="?").shuffle(3).batch(4).peek()["text"]), "pandas" in sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=tmp_path)
+    assert done.stdout == "? ? a a False\n" * 3, done.stderr

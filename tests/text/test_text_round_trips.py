@@ -102,11 +102,13 @@ def test_rows_with_any_quotes_are_those_of_the_csv_module_however_the_text_is_cu
         whole = frame(data, syntax, True)
         first = frame(data[: rng.randrange(len(data) + 1)], syntax, False)
         rest = frame(data[first.used_bytes :], syntax, True)
-        assert first.rows(data) + rest.rows(data[first.used_bytes :]) == whole.rows(data), data
+        assert framed(first, data) + framed(rest, data[first.used_bytes :]) == framed(whole, data), data
         assert [*first.faults, *(row + len(first.starts) for row in rest.faults)] == list(whole.faults), data
         if not whole.faults:
             expected = csv.reader(io.StringIO(data.decode(), newline=""), skipinitialspace=padded)
-            assert [syntax.cells(row.decode()) for row in whole.rows(data)] == [row or [""] for row in expected], data
+            assert [syntax.cells(row.decode()) for row in framed(whole, data)] == [row or [""] for row in expected], (
+                data
+            )
             compared += 1
     assert compared > 500
 
@@ -164,3 +166,7 @@ def test_json_means_the_same_whatever_shares_its_chunk(tmp_path, kind, columns):
     forms += ['{"v": 1, "u": %s}'] * bool(columns)
     lines = [form % value for form in forms for value in VALUES] + [json.dumps({"v": [1, None, 2]}) + " "]
     assert same(*outcomes(stoker.read_jsonl, tmp_path / "file", lines, "{", columns=columns, types={"v": kind}))
+
+
+def framed(frames, data):
+    return framing.unpacked(frames.packed(data)) if len(frames.starts) else []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import decimal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,19 @@ _NO_FILL: Any = object()
 
 def pyarrow(module: str = "pyarrow", purpose: str = "Reading tables") -> Any:
     return need(module, "arrow", purpose)
+
+
+def integers(values: Any) -> Any:
+    """An Arrow array of int64. `pyarrow.array`, `scalar` and `to_numpy` would import pandas, if it is installed."""
+    pa, values = pyarrow(), np.ascontiguousarray(values, np.int64)
+    return pa.Array.from_buffers(pa.int64(), len(values), [None, pa.py_buffer(values)])
+
+
+def strings(values: Iterable[str]) -> Any:
+    """As `integers`, for text."""
+    pa, encoded = pyarrow(), [value.encode() for value in values]
+    buffers = ragged.offsets_of(list(map(len, encoded))).astype(np.int32), b"".join(encoded)
+    return pa.Array.from_buffers(pa.string(), len(encoded), [None, *map(pa.py_buffer, buffers)])
 
 
 def to_columns(table: Any, fill_nulls: Any = None) -> tuple[Columns, Complaints]:
@@ -108,7 +121,7 @@ class _Converter:
             return np.zeros(len(array), type(fill) if isinstance(fill, int | float | np.number) else object), {}
         if array.type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
             try:
-                return array.to_numpy(zero_copy_only=False, writable=True), {}
+                return np.fromiter(array.to_pylist(), object, len(array)), {}
             except (pa.ArrowException, UnicodeDecodeError):
                 pass  # The loop finds the rows that are to blame.
         values, complaints = np.empty(len(array), object), {}
@@ -135,7 +148,7 @@ class _Converter:
     def _lists(self, array: Any, fill: Any, name: str) -> tuple[Any, Complaints]:
         """With any fill, a null list is empty. A list of structs becomes a dict of lists."""
         is_view = hasattr(array, "sizes")
-        lengths = array.sizes.to_numpy() if is_view else np.diff(array.offsets.to_numpy()) if len(array) else []
+        lengths: Any = _whole(array.sizes) if is_view else np.diff(_whole(array.offsets)) if len(array) else []
         complaints: Complaints = {}
         if array.null_count:
             nulls = _nulls(array)
@@ -189,6 +202,10 @@ def _numbers(array: Any, kind: Any, dtype: np.dtype[Any]) -> Array:
         return np.frombuffer(data, np.int32, count, array.offset * width).astype(dtype)
     values = np.frombuffer(data, dtype, count, array.offset * width)
     return values if data.is_mutable else values.copy()
+
+
+def _whole(array: Any) -> Array:
+    return _numbers(array, array.type, np.dtype(str(array.type)))
 
 
 def _bits(buffer: Any, first: int, count: int) -> Array:

@@ -7,6 +7,8 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from stoker.errors import DataError
 from stoker.formats import arrow
 from stoker.formats.parquet.catalog import Group, ParquetFiles
@@ -32,7 +34,9 @@ class Tabular(Block):
         self.table, self._row_bytes = table, row_bytes
 
     def take(self, index: Index) -> Block:
-        return Tabular(self.table[index] if isinstance(index, slice) else self.table.take(index), self._row_bytes)
+        if isinstance(index, slice) and index.step in (None, 1):
+            return Tabular(self.table[index], self._row_bytes)
+        return Tabular(self.table.take(arrow.integers(np.arange(len(self.table))[index])), self._row_bytes)
 
     def nbytes(self) -> int:
         return len(self.table) * self._row_bytes
@@ -173,7 +177,7 @@ class _Decoding:
         pa, catalog = arrow.pyarrow(), self.files.catalog
         if batch.schema.equals(catalog.schema):
             return pa.Table.from_batches([batch])
-        stored, columns = set(batch.schema.names), []
+        stored, in_folders, columns = set(batch.schema.names), catalog.in_folders, []
         for field in catalog.schema:
             if field.name in stored:
                 column = batch.column(field.name)
@@ -184,9 +188,9 @@ class _Decoding:
                         f'column "{field.name}" holds {column.type}, and must become {field.type} to match other '
                         f"files: {error}"
                     ) from None
-            elif field.name in catalog.in_folders:
-                value = catalog.in_folders[field.name][self.group.file]
-                columns.append(pa.repeat(pa.scalar(value, field.type), len(batch)))
+            elif field.name in in_folders and (value := in_folders[field.name][self.group.file]) is not None:
+                one = arrow.strings([value]) if isinstance(value, str) else arrow.integers([value])
+                columns.append(pa.repeat(one[0], len(batch)))
             else:
                 columns.append(pa.nulls(len(batch), field.type))
         return pa.Table.from_arrays(columns, schema=catalog.schema)

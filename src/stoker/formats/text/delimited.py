@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from stoker.errors import DataError
-from stoker.formats.arrow import Complaints, pyarrow, to_columns
+from stoker.formats.arrow import Complaints, integers, pyarrow, strings, to_columns
 from stoker.formats.text import tables
 from stoker.formats.text.cells import BOOLEANS, NULLS, Tally, converter, readings
 from stoker.formats.text.dialect import Dialect, Options, find_dialect, two_readings
@@ -108,7 +108,7 @@ class Delimited:
                 table, found = self._table(chunk if len(groups) == 1 else chunk.take(within), dialect)
                 parts.append(table)
                 complaints |= {within.item(row): why for row, why in found.items()}
-        table = pa.concat_tables(parts).take(np.argsort(np.concatenate(places))) if parts[1:] else parts[0]
+        table = pa.concat_tables(parts).take(integers(np.argsort(np.concatenate(places)))) if parts[1:] else parts[0]
         columns, nulls = to_columns(tables.narrowed(self._with_null_texts(table), self.kinds), self.fill_nulls)
         return columns, nulls | complaints
 
@@ -116,15 +116,15 @@ class Delimited:
         assert isinstance(chunk.block, Lines)
         if dialect is None:  # The file was refused as a whole.
             return pyarrow().table({name: pyarrow().nulls(len(chunk), kind) for name, kind in self._types.items()}), {}
-        rows = chunk.block.items.tolist()
-        table = None if chunk.failures else self._by_arrow(rows, dialect)
+        count = len(chunk)
+        table = None if chunk.failures else self._by_arrow(chunk.block.text(), count, dialect)
         if table is not None:
             return table, {}
-        if self.in_python or len(rows) <= 2 * _PARTS:
-            return self._by_python(rows, chunk, dialect)
+        if self.in_python or count <= 2 * _PARTS:
+            return self._by_python(chunk.block.listed(), chunk, dialect)
         # A few bad rows should not cost all the others their speed.
-        size = -(-len(rows) // _PARTS)
-        parts = {at: self._table(chunk.take(slice(at, at + size)), dialect) for at in range(0, len(rows), size)}
+        size = -(-count // _PARTS)
+        parts = {at: self._table(chunk.take(slice(at, at + size)), dialect) for at in range(0, count, size)}
         complaints = {at + row: why for at, (_, found) in parts.items() for row, why in found.items()}
         return pyarrow().concat_tables(table for table, _ in parts.values()), complaints
 
@@ -132,10 +132,9 @@ class Delimited:
     def _types(self) -> dict[str, Any]:
         return {name: arrow_type(pyarrow(), kind, wide=True) for name, kind in self.kinds.items()}
 
-    def _by_arrow(self, rows: list[bytes], dialect: Dialect) -> Any | None:
+    def _by_arrow(self, data: bytes, count: int, dialect: Dialect) -> Any | None:
         pa, csv = pyarrow(), pyarrow("pyarrow.csv")
         syntax, marks, names, widths = dialect
-        data = b"\n".join([*rows, b""])
         if syntax.padded:
             if syntax.quoted and b'"' in data:
                 return None
@@ -168,7 +167,7 @@ class Delimited:
             )
         except pa.ArrowInvalid:
             return None
-        return table.select(list(self._types)) if len(table) == len(rows) else None
+        return table.select(list(self._types)) if len(table) == count else None
 
     def _by_python(self, rows: list[bytes], chunk: Chunk, dialect: Dialect) -> tuple[Any, Complaints]:
         pa, names = pyarrow(), dialect.names
@@ -235,8 +234,10 @@ class Delimited:
                 nulls := self.options.null_values | ({""} if name in self.empty_is_null else set())
             ):
                 pa, compute = pyarrow(), pyarrow("pyarrow.compute")
-                is_null = compute.is_in(table[name], pa.array(nulls, pa.string()))
-                table = table.set_column(place, name, compute.if_else(is_null, None, table[name]))
+                is_null = compute.is_in(table[name], strings(nulls))
+                table = table.set_column(
+                    place, name, compute.if_else(is_null, pa.nulls(len(table), pa.string()), table[name])
+                )
         return table
 
 

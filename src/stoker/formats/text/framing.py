@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import re
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from stoker.runtime.ragged import Array
+from stoker.runtime.ragged import Array, RaggedArray, offsets_of, trusted
 
 LINE_BYTES = 64 << 20
 QUOTED_BYTES = 16 << 20  # of a row that spans lines; an unclosed quote makes the reader look this far ahead
@@ -48,8 +49,17 @@ class Frames(NamedTuple):
     used_bytes: int
     used_lines: int
 
-    def rows(self, data: bytes) -> list[bytes]:
-        return [data[start:stop] for start, stop in zip(self.starts.tolist(), self.stops.tolist(), strict=True)]
+    def packed(self, data: bytes) -> RaggedArray:
+        """The bytes of each of its rows, of which it has some, and then one line feed."""
+        starts, stops, codes = self.starts, self.stops, np.frombuffer(data, np.uint8)
+        offsets, gaps = offsets_of(stops + 1 - starts), np.append(starts[1:] - stops[:-1] - 1, 0)
+        values = np.empty(stops[-1] + 1 - starts[0], np.uint8)
+        values[:-1] = codes[starts[0] : stops[-1]]
+        values[stops - starts[0]] = _LF
+        if gaps.any():
+            runs = np.column_stack([np.diff(offsets), gaps]).ravel()
+            values = values[np.tile([True, False], len(starts)).repeat(runs)]
+        return trusted(values, offsets)
 
 
 class _Patterns(NamedTuple):
@@ -72,6 +82,13 @@ def _patterns(syntax: Syntax) -> _Patterns:
         re.compile(rf'(?:{cell}{delimiter})*+{pad}"{inner}\Z'.encode()),
         re.compile(rf"[ \t{delimiter}]*+{empty_cells}".encode()),
     )
+
+
+def unpacked(rows: RaggedArray) -> list[bytes]:
+    """Those of `Frames.packed`, without the line feed."""
+    data = np.asarray(rows.values).tobytes()
+    lines = data.split(b"\n", len(rows))
+    return [data[start : stop - 1] for start, stop in pairwise(rows.offsets.tolist())] if lines.pop() else lines
 
 
 def frame(data: bytes, syntax: Syntax, final: bool) -> Frames:

@@ -92,7 +92,7 @@ class JsonLines:
 
     def parse(self, chunk: Chunk) -> tuple[Block, Complaints]:
         assert isinstance(chunk.block, Lines)
-        rows = chunk.block.items.tolist()
+        rows = chunk.block.listed()
         if not chunk.failures and (table := self._by_arrow(rows)) is not None:
             return to_columns(tables.narrowed(table, self.kinds), self.fill_nulls)
         records, complaints = [], {}

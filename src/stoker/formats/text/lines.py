@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stoker.errors import DataError, StokerError
-from stoker.formats.text.framing import LINE_BYTES, QUOTED_BYTES, TOO_LONG, Syntax, frame
+from stoker.formats.text.framing import LINE_BYTES, QUOTED_BYTES, TOO_LONG, Syntax, frame, unpacked
 from stoker.formats.text.stream import PIECE_BYTES, Place, TextStream
 from stoker.plan.node import Scope
+from stoker.runtime import ragged
 from stoker.runtime.chunk import ORDINAL, SPLIT, Block, Chunk, Failure, Index, State, Trail, new_tags
 from stoker.runtime.cursor import Cursor
 from stoker.runtime.lifetime import Lifetime
-from stoker.runtime.ragged import Array
+from stoker.runtime.ragged import Array, RaggedArray
 from stoker.storage.compression import Damaged
 from stoker.storage.files import Files
 
@@ -33,21 +34,33 @@ class Origin(NamedTuple):
 
 
 class Lines(Block):
-    """Rows as UTF-8 that has not been checked, without their line ends. A row's ordinal is its line number."""
+    """Rows as UTF-8 that has not been checked, each with a line feed. A row's ordinal is its line number."""
 
-    def __init__(self, items: Array, sizes: Array, origins: dict[int, Origin]) -> None:
-        self.items, self.sizes, self.origins = items, sizes, origins
+    def __init__(self, packed: RaggedArray, origins: dict[int, Origin]) -> None:
+        self.packed, self.origins = packed, origins
+
+    def text(self) -> bytes:
+        return np.asarray(self.packed.values).tobytes()
+
+    def listed(self) -> list[bytes]:
+        return unpacked(self.packed)
 
     def take(self, index: Index) -> Block:
-        return Lines(self.items[index], self.sizes[index], self.origins)
+        if isinstance(index, slice) and index.step in (None, 1):
+            return Lines(self.packed[index], self.origins)
+        # Indexing the ragged array would take 16 bytes of scratch for each byte of text.
+        text, offsets = self.text(), self.packed.offsets
+        starts, stops = offsets[:-1][index], offsets[1:][index]
+        data = b"".join([text[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)])
+        return Lines(ragged.trusted(np.frombuffer(data, np.uint8), ragged.offsets_of(stops - starts)), self.origins)
 
     def nbytes(self) -> int:
-        return int(self.sizes.sum()) + _ROW_OVERHEAD * len(self.sizes)
+        return self.packed.values.nbytes + _ROW_OVERHEAD * len(self.packed)
 
     def join(self, others: Sequence[Block]) -> Block:
         parts = [part for part in (self, *others) if isinstance(part, Lines)]
         origins = {split: origin for part in parts for split, origin in part.origins.items()}
-        return Lines(np.concatenate([p.items for p in parts]), np.concatenate([p.sizes for p in parts]), origins)
+        return Lines(ragged.concatenate([part.packed for part in parts]), origins)
 
 
 def line_error(path: str, line: int, what: str) -> DataError:
@@ -77,7 +90,7 @@ def with_values(chunk: Chunk, values: Block, complaints: dict[int, str]) -> Chun
 class Stretch(NamedTuple):
     """Consecutive rows of a file."""
 
-    rows: list[bytes]
+    rows: RaggedArray
     offsets: Array
     lines: Array
     failures: dict[int, Failure]
@@ -87,7 +100,13 @@ class Stretch(NamedTuple):
 def failed_stretch(error: DataError, at: Place, after: Place | None = None) -> Stretch:
     """One failed row. With nothing `after` it, it stands for the rest of the file."""
     failure = Failure(error, counts=after is not None)
-    return Stretch([b""], np.array([at.offset]), np.array([at.line]), {0: failure}, after or at._replace(offset=END))
+    return Stretch(
+        ragged.from_rows([np.frombuffer(b"\n", np.uint8)]),
+        np.array([at.offset]),
+        np.array([at.line]),
+        {0: failure},
+        after or at._replace(offset=END),
+    )
 
 
 def stretches(
@@ -124,7 +143,7 @@ def stretches(
         if len(found.starts):
             lines = found.lines + at.line
             failures = {row: Failure(line_error(path, lines.item(row), why)) for row, why in found.faults.items()}
-            yield Stretch(found.rows(data), found.starts + at.offset, lines, failures, after)
+            yield Stretch(found.packed(data), found.starts + at.offset, lines, failures, after)
         data, at = data[found.used_bytes :], after
         if len(data) > LINE_BYTES + 1 and not damage:
             size, data, damage = _pass_line(data, pieces, check)
@@ -216,9 +235,8 @@ class LineCursor(Cursor):
         self._row += count
         tags = new_tags(count, self._number, first, self._lap)
         tags[:, ORDINAL] = stretch.lines
-        items, sizes = np.fromiter(stretch.rows, object, count), np.fromiter(map(len, stretch.rows), np.int64, count)
         trail = _trail(first, stretch.offsets, stretch.lines, stretch.after)
-        return Chunk(Lines(items, sizes, {self._number: self._origin}), tags, stretch.failures, trail)
+        return Chunk(Lines(stretch.rows, {self._number: self._origin}), tags, stretch.failures, trail)
 
 
 def _trail(first: int, offsets: Array, lines: Array, after: Place) -> Trail:

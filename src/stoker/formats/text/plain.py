@@ -24,13 +24,12 @@ class PlainText:
 
     def parse(self, chunk: Chunk) -> tuple[Block, Complaints]:
         assert isinstance(chunk.block, Lines)
-        rows = chunk.block.items.tolist()
         complaints: Complaints = {}
         try:
-            lines = np.fromiter(map(bytes.decode, rows), object, len(rows))
+            lines = np.fromiter(chunk.block.text().decode().split("\n"), object, len(chunk))
         except UnicodeDecodeError:
-            lines = np.full(len(rows), "", object)
-            for number, row in enumerate(rows):
+            lines = np.full(len(chunk), "", object)
+            for number, row in enumerate(chunk.block.listed()):
                 try:
                     lines[number] = row.decode()
                 except UnicodeDecodeError as error:

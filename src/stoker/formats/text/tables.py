@@ -7,7 +7,7 @@ from typing import Any
 
 from stoker.errors import DataError, PipelineError
 from stoker.formats.arrow import check_fills, pyarrow
-from stoker.formats.text.framing import Syntax
+from stoker.formats.text.framing import Syntax, unpacked
 from stoker.formats.text.kinds import OBJECT, Kind, arrow_type
 from stoker.formats.text.lines import stretches
 from stoker.formats.text.stream import Place
@@ -33,7 +33,7 @@ def sample(files: Files, begin: Callable[[int], tuple[Syntax, Place]]) -> Iterat
         rows: list[str] = []
         for stretch in stretches(files, number, syntax, start):
             within = int(stretch.offsets.searchsorted(start.offset + SAMPLE_BYTES // count)) or int(not rows)
-            kept = (row for place, row in enumerate(stretch.rows[:within]) if place not in stretch.failures)
+            kept = (row for place, row in enumerate(unpacked(stretch.rows)[:within]) if place not in stretch.failures)
             rows += [row.decode(errors="replace") for row in kept]
             if within < len(stretch.rows):
                 break
