@@ -29,8 +29,11 @@ class Machine:
     def waited_seconds(self):
         return self.waited
 
-    def run(self, seconds, *, gil=0.0, free=0.0, sleep=0.0, wanted=float("inf")):
-        """A row takes `gil` seconds with the GIL, `free` without it, and `sleep` waiting. Returns the usual choice."""
+    def run(self, seconds, *, gil=0.0, free=0.0, sleep=0.0, wanted=float("inf"), eager=False):
+        """A row takes `gil` seconds with the GIL, `free` without it, and `sleep` waiting. Returns the usual choice.
+
+        An `eager` consumer needs the GIL all through its step, and so stands still while a thread has it.
+        """
         tuner, end, spent = self.tuner, self.now + seconds, {}
         while self.now < end:
             if tuner.hiring:
@@ -38,11 +41,12 @@ class Machine:
             choice, cpu = tuner.choice, gil + free
             width = max(choice.width, 1)
             most = min(width / (cpu + sleep), self.cores / cpu, 1 / gil if gil and not choice.processes else 1e9)
-            rate, rows = min(most, wanted), max(int(0.003 / (cpu + sleep)), 1)
+            asked = 1 / (1 / wanted + gil) if eager and not choice.processes else wanted
+            rate, rows = min(most, asked), max(int(0.003 / (cpu + sleep)), 1)
             elapsed = rows / rate
             self.now += elapsed
             self.cpu += 0 if choice.processes else rows * cpu
-            self.waited += elapsed * (1 - rate / wanted)
+            self.waited += elapsed * (1 - rate / asked)
             tuner.blocked_seconds += elapsed * (1 - rate / most)
             taken = rows * (width / most if rate == most else cpu + sleep)
             tuner.observe(Cost(rows, 100 * rows, taken, rows * cpu, 0, choice.processes))
@@ -69,6 +73,24 @@ def test_it_uses_no_more_cores_than_keep_the_consumer_fed(monkeypatch):
     choice = Machine(monkeypatch, cores=64).run(20, gil=0.005, wanted=500)
     assert choice.processes
     assert 3 <= choice.width <= 4
+
+
+def test_a_stage_that_keeps_the_gil_from_a_consumer_that_never_waits_moves_to_processes(monkeypatch):
+    machine = Machine(monkeypatch)
+    assert machine.run(20, gil=0.005, wanted=200, eager=True) == Choice(2, processes=True)
+    assert machine.tuner.why == "leaving the GIL to the consumer gave 2.0x the rate of 1 thread"
+    assert Machine(monkeypatch).run(20, free=0.005, wanted=100, eager=True) == Choice(1)
+
+
+def test_threads_that_queue_for_the_gil_between_tasks_do_not_pass_for_idle(monkeypatch):
+    machine = Machine(monkeypatch)
+    tuner = machine.tuner
+    tuner.choice = Choice(4)
+    for _ in range(200):
+        machine.now, machine.cpu, machine.waited = (n + 0.005 for n in (machine.now, machine.cpu, machine.waited))
+        tuner.awaited_seconds += 0.005
+        tuner.observe(Cost(1, 100, 0.01, 0.005, 0))
+    assert tuner.hiring >= 2
 
 
 def test_it_gives_cores_back_when_the_trainer_slows_and_takes_them_again(monkeypatch):
@@ -170,6 +192,25 @@ def test_a_function_that_fails_only_in_workers_comes_back(run):
     print(text)
     """)
     assert "it fails only in a worker (KeyError: 'set up in main')" in result.stdout, result.stderr
+
+
+def test_two_loaders_that_each_hold_one_new_worker_do_not_wait_for_each_other(run):
+    result = run("""
+    import threading
+    from concurrent.futures import ThreadPoolExecutor
+    from stoker.runtime.workers.remote import Remote
+    both, met, begin = threading.Barrier(2), threading.Event(), Remote._begin_loading
+    def meet(*arguments):
+        if not met.is_set():
+            both.wait()
+            met.set()
+        begin(*arguments)
+    Remote._begin_loading = meet
+    datasets = [stoker.range(10**6 + n).map(helper.scaled) for n in range(2)]
+    with ThreadPoolExecutor(2) as threads:
+        print([seen[:3] for seen, _ in threads.map(until, datasets, ["on 2 processes"] * 2)])
+    """)
+    assert result.stdout == "[[0, 1, 2], [0, 1, 2]]\n", result.stderr
 
 
 def test_a_slow_generator_gets_advice(caplog, monkeypatch):

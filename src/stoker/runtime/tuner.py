@@ -2,6 +2,9 @@
 
 It wants the fewest cores that keep the consumer from waiting. A stage is widened only while the consumer waits and
 the stage itself is never idle, which makes it the slowest. Each such step is a trial, undone if it gains nothing.
+
+One wait cannot be measured. A loop that lets go of the GIL, as torch does for each operation, waits to get it back
+from a Python stage, and so always finds its queue full. Only a trial in processes shows that.
 """
 
 from __future__ import annotations
@@ -30,6 +33,9 @@ _DEEPENED_BYTES = 32 << 20  # A queue is not made deeper than its threads need i
 # Workers take about this long to start, so they are started once as much time has been lost for want of them.
 _HIRING_SECONDS = 0.2
 _ONE_CORE, _DOUBT = 1.15, 3
+# A stage that computes for this share of the time may be keeping the GIL from the consumer. Its rate then follows the
+# consumer's steps, so it is compared over longer spells.
+_HOGGING, _LONG_SECONDS, _HOGGING_PAUSE_SECONDS = 0.3, 1.0, 30.0
 _lost_seconds = 0.0  # by all stages, since workers outlast each
 
 
@@ -102,6 +108,7 @@ class _Trial:
     baseline: _Review
     why: str  # of the choice before
     chances: int  # a worker's first tasks can be slow, for what they import
+    hogging: bool = False  # it is to show whether the stage keeps the GIL from the consumer
 
 
 class Tuner:
@@ -121,6 +128,9 @@ class Tuner:
         self._threads, self._processes = _Move(), _Move()
         self._trial: _Trial | None = None
         self._latest: _Review | None = None
+        self._recent: list[_Review] = []  # under this choice, until they make a long spell
+        self._hogging = _Move(pause=_HOGGING_PAUSE_SECONDS)
+        self._suspect: _Review | None = None  # the long spell for which workers are being hired
         self._alone_seconds = math.inf  # the least that a row has taken
         self._calm_seconds = self._calm_work = 0.0
         self._calm_needed = 1.0
@@ -176,8 +186,13 @@ class Tuner:
     def decide(self, review: _Review) -> None:
         bounds, choice = self.bounds, self.choice
         self._alone_seconds = min(self._alone_seconds, review.row_seconds)
+        if self._trial and self._trial.hogging:
+            self._judge_hogging(self._trial, review)
+            return
         if self._trial and not self._judge(self._trial, review):
             return
+        if not choice.processes and (long := self._long_spell(review)) and self._may_be_hogging(long):
+            self.hiring, self._suspect = 2, long
         if bounds.python and not choice.processes and not bounds.least_threads:
             if review.row_cpu < _CHEAP_ROW_SECONDS and review.cores > review.working / 4:
                 self._choose(Choice(0), f"a row takes only {review.row_cpu * 1e6:.2g} µs")
@@ -193,8 +208,39 @@ class Tuner:
             return
         if review.working >= _SATURATED * choice.width:
             self._widen(review)
-        elif min(review.blocked, review.awaited) > 0.1 and self.deepening < _MOST_DEEPENING:
+            return
+        if min(review.blocked, review.awaited) > 0.1 and self.deepening < _MOST_DEEPENING:
             self.deepening *= 2
+        # Threads that queue for the GIL between their tasks look idle. Together they do the work of one.
+        as_one = any(_SATURATED <= work <= _ONE_CORE for work in (review.cores, review.rate * self._alone_seconds))
+        if as_one and not choice.processes and review.awaited > 0.5:
+            self._hire(review)
+
+    def _long_spell(self, review: _Review) -> _Review | None:
+        """The mean of the latest reviews, each time that there are enough."""
+        self._recent.append(review)
+        if (elapsed := sum(part.elapsed for part in self._recent)) < _LONG_SECONDS:
+            return None
+        totals = [sum(part.elapsed * part[field] for part in self._recent) for field in range(1, len(review))]
+        self._recent = []
+        return _Review._make((elapsed, *(total / elapsed for total in totals)))
+
+    def _may_be_hogging(self, long: _Review) -> bool:
+        if self.refusal or self.hiring or perf_counter() < self._hogging.due or long.waited > 0.25:
+            return False
+        fits = min(self.bounds.most_processes, self._crew.affordable()) >= 2
+        return fits and _HOGGING <= long.cores <= _ONE_CORE and self._gains_by_processes(long)
+
+    def _judge_hogging(self, trial: _Trial, review: _Review) -> None:
+        if not (long := self._long_spell(review)):
+            return
+        if trial.chances:  # The first has filled a deeper queue.
+            trial.chances -= 1
+        elif (gain := long.rate / trial.baseline.rate) >= _LEAST_GAIN:
+            self._choose(self.choice, f"leaving the GIL to the consumer gave {gain:.1f}x the rate of {trial.before}")
+        else:
+            self._hogging.failed(perf_counter())
+            self._choose(trial.before, f"{self.choice} gained nothing")
 
     def _judge(self, trial: _Trial, review: _Review) -> bool:
         """Returns whether the trial is over and has been kept."""
@@ -228,8 +274,11 @@ class Tuner:
             if width > choice.width:
                 self._try(Choice(width), review)
                 return
-        most = min(bounds.most_processes, self._crew.affordable())
-        if self.refusal or not bounds.most_processes or now < self._processes.due:
+        self._hire(review)
+
+    def _hire(self, review: _Review) -> None:
+        choice, most = self.choice, min(self.bounds.most_processes, self._crew.affordable())
+        if self.refusal or not self.bounds.most_processes or perf_counter() < self._processes.due:
             return
         if choice.processes and most > choice.width:
             self.hiring = min(self._step(choice.width, self._processes, review), most)
@@ -277,17 +326,22 @@ class Tuner:
     def _choose(self, choice: Choice, why: str) -> None:
         if choice != self.choice:
             self.least_window = 2 * choice.width if choice.width > 1 else 1
-        self.choice, self.why, self._trial = choice, why, None
+        self.choice, self.why, self._trial, self._recent = choice, why, None, []
 
     def hired(self, count: int) -> None:
         """That many workers are ready. With 0, the pass has ended before they were."""
         with self._lock:
-            self.hiring = 0
-            if count > (self.choice.width if self.choice.processes else 1) and self._latest and not self.refusal:
+            self.hiring, suspect, self._suspect = 0, self._suspect, None
+            if suspect and count > 1 and not self.refusal:
+                trial = _Trial(self.choice, suspect, self.why, chances=1, hogging=True)
+                self._choose(Choice(count, processes=True), "on trial, since it may keep the GIL from the consumer")
+                self._trial = trial
+                self.restart()
+            elif count > (self.choice.width if self.choice.processes else 1) and self._latest and not self.refusal:
                 self._try(Choice(count, processes=True), self._latest)
                 self.restart()
             elif count:
-                self._processes.failed(perf_counter())
+                (self._hogging if suspect else self._processes).failed(perf_counter())
 
     def limit(self, count: int) -> None:
         """The budget allows only this many workers."""

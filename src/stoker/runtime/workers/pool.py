@@ -53,10 +53,13 @@ class Pool:
             self._generation += self._imports.changed()
 
     @contextlib.contextmanager
-    def lent(self, job: Job, lifetime: Lifetime, *, fresh: bool = False) -> Iterator[Worker | None]:
-        """Waits for a worker. With `fresh`, for one that lacks the job, or gives None once enough have it."""
+    def lent(self, job: Job, lifetime: Lifetime, *, fresh: bool = False, wait: bool = True) -> Iterator[Worker | None]:
+        """Waits for a worker. With `fresh`, for one that lacks the job, or gives None once enough have it.
+
+        Whoever holds a worker must not `wait`: two that did so could each wait for the other's.
+        """
         with self._changed:
-            while (worker := self._pick(job, fresh)) is None and not (fresh and self._is_staffed(job)):
+            while (worker := self._pick(job, fresh)) is None and wait and not (fresh and self._is_staffed(job)):
                 lifetime.check()
                 self._changed.wait(0.05)
             if worker:

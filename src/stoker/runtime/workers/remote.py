@@ -58,18 +58,24 @@ class Remote:
         """Starts workers, and returns how many there are once all have loaded the job."""
         while True:
             measured, width = self._measured, self.afford(wanted)
-            with contextlib.ExitStack() as lent:
-                recruits = []
-                while worker := lent.enter_context(POOL.lent(self.job, context.lifetime, fresh=True)):
-                    recruits.append(worker)
-                    self._begin_loading(worker, context)
-                for worker in recruits:
-                    with contextlib.suppress(Died):  # A task that finds no worker starts another, or says why not.
-                        self._load(worker, context)
+            with contextlib.suppress(Died):  # A task that finds no worker starts another, or says why not.
+                while self._recruit(context):
+                    pass
             if not self._measured:
                 self._ask("settings", [], context)
             if measured:
                 return width
+
+    def _recruit(self, context: Context) -> bool:
+        """Has every worker that is to be had now load the job, side by side. Returns whether there was any."""
+        recruits: list[Worker] = []
+        with contextlib.ExitStack() as lent:
+            while worker := lent.enter_context(POOL.lent(self.job, context.lifetime, fresh=True, wait=not recruits)):
+                recruits.append(worker)
+                self._begin_loading(worker, context)
+            for worker in recruits:
+                self._load(worker, context)
+        return bool(recruits)
 
     def run(self, chunk: Chunk, context: Context, *, bare: bool = False) -> tuple[Done, float]:
         """The task's first result, and the seconds for which it waited for a worker. Raises `Died` if that does.
