@@ -2,6 +2,7 @@
 
 import os
 import random
+import textwrap
 
 import numpy as np
 import pytest
@@ -69,6 +70,34 @@ def test_generators_that_workers_get_as_copies_draw_apart(tmp_path):
         print(len({value for _ in range(3) for element in loader for value in element}))
     """
     assert run_script(script, cwd=tmp_path).stdout == "600\n"
+
+
+def test_generators_inside_a_modules_objects_classes_and_defaults_draw_apart(tmp_path):
+    (tmp_path / "helper.py").write_text(
+        textwrap.dedent("""
+        import random, types, numpy as np, torch
+        class Flip:
+            shared = random.Random(0)
+            def __init__(self):
+                self.own, self.torch = np.random.default_rng(0), torch.Generator().manual_seed(0)
+        compose = types.SimpleNamespace(steps=[Flip()])
+        def draw(default=np.random.RandomState(0)):
+            flip = compose.steps[0]
+            drawn = torch.rand(1, generator=flip.torch, dtype=torch.float64).item()
+            return flip.shared.random(), flip.own.random(), default.rand(), drawn
+        """)
+    )
+    script = """
+    import glob, os, time, helper, stoker
+    def draw(n):
+        open(f"{os.getpid()}.here", "w").close()
+        while n > 20 and len(glob.glob("*.here")) < 2:
+            time.sleep(0.01)
+        return helper.draw()
+    loader = stoker.range(500).map(draw).loader(executor="processes", workers=2)
+    print(len({value for element in loader for value in element}))
+    """
+    assert run_script(script, cwd=tmp_path).stdout == "2000\n"
 
 
 def test_seed_globals_runs_in_workers_and_leaves_the_users_generators_alone():

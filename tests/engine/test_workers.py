@@ -95,6 +95,32 @@ def test_plain_settings_made_in_main_reach_the_workers(tmp_path):
     assert run_script(script, cwd=tmp_path).stdout == "[-1, -11, -21]\n[-2, -102, -202]\n"
 
 
+def test_a_module_that_parses_the_command_line_sees_the_same_in_a_worker(tmp_path):
+    (tmp_path / "config.py").write_text(
+        "import argparse\nparser = argparse.ArgumentParser()\nparser.add_argument('--size', default=32)\n"
+        "options = parser.parse_args()"
+    )
+    script = """
+    import config, stoker
+    print(*stoker.range(1).map(lambda n: config.options.size).loader(executor="processes"))
+    """
+    assert run_script(script, "--size", 224, cwd=tmp_path).stdout == "224\n"
+
+
+def test_warning_filters_hold_in_workers():
+    script = """
+    import warnings, numpy as np, stoker
+    def load(n):
+        warnings.warn(["Noise", "Corrupt EXIF", "Heard"][n], np.exceptions.RankWarning)
+        return n
+    warnings.filterwarnings("ignore", "noise", np.exceptions.RankWarning)
+    warnings.filterwarnings("error", "corrupt")
+    print(*stoker.range(3).map(load).ignore_errors().loader(executor="processes"))
+    """
+    result = run_script(script)
+    assert (result.stdout, "Noise" in result.stderr, "Heard" in result.stderr) == ("0 2\n", False, True)
+
+
 def test_what_the_user_changes_between_epochs_reaches_the_workers():
     class Curriculum:
         level = 0

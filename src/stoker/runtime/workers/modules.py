@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import copy
 import functools
+import gc
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import PosixPath
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 _PLAIN = (bool, int, float, str, type(None), PosixPath)
+_DEEPEST, _WIDEST, _MOST_SEEN = 12, 1024, 100_000
 
 
 def namespaces() -> Iterator[tuple[str, dict[str, Any]]]:
@@ -27,6 +29,33 @@ def users_own() -> Iterator[tuple[str, dict[str, Any]]]:
         path = namespace.get("__file__")
         if isinstance(path, str) and not path.startswith(_libraries()) and "-packages" + os.sep not in path:
             yield name, namespace
+
+
+def held(kinds: tuple[type, ...]) -> Iterator[Any]:
+    """The instances of `kinds` that the user's modules hold, also within objects, classes, closures and defaults."""
+    own = dict(users_own())
+    level = [value for names in own.values() for name, value in names.copy().items() if not name.startswith("__")]
+    seen: dict[int, Any] = {}
+    for _ in range(_DEEPEST):
+        values, level = level, []
+        for value in values:
+            if type(value) in _PLAIN or id(value) in seen or len(seen) >= _MOST_SEEN:
+                continue
+            seen[id(value)] = value
+            if issubclass(type(value), kinds):
+                yield value
+            else:
+                level += _inside(value, own)
+
+
+def _inside(value: Any, own: Container[str]) -> list[Any]:
+    """Without running any of its code, and without straying into libraries or large data."""
+    kind = type(value)
+    if kind is FunctionType:
+        return [value.__closure__, value.__defaults__, value.__kwdefaults__, value.__dict__]
+    if issubclass(kind, ModuleType) or (issubclass(kind, type) and vars(value).get("__module__") not in own):
+        return []
+    return [] if kind in (list, tuple, dict, set) and len(value) > _WIDEST else gc.get_referents(value)[: 2 * _WIDEST]
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from typing import Any
 
 from stoker.errors import WorkerError
 from stoker.machine import limits
+from stoker.runtime.workers import filters
 from stoker.runtime.workers.channel import Channel, new_shared_memory
 from stoker.runtime.workers.worker import Order, Surroundings
 
@@ -47,7 +48,8 @@ def surroundings() -> Surroundings:
     folder = None
     with contextlib.suppress(OSError):
         folder = os.getcwd()
-    return Surroundings([os.fspath(entry) for entry in sys.path], folder, environment, limits.affinity())
+    path = [os.fspath(entry) for entry in sys.path]
+    return Surroundings(path, folder, environment, limits.affinity(), [*map(str, sys.argv)], filters.current())
 
 
 class Died(Exception):

@@ -11,6 +11,7 @@ import pickle
 import select
 import socket
 import sys
+import warnings
 from collections.abc import Callable
 from time import perf_counter, process_time
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from stoker.runtime.chunk import Chunk
 from stoker.runtime.lifetime import Lifetime
 from stoker.runtime.run import Context, Task
 from stoker.runtime.statistics import Statistics
-from stoker.runtime.workers import generators, modules
+from stoker.runtime.workers import filters, generators, modules
 from stoker.runtime.workers.channel import Channel
 from stoker.runtime.workers.exceptions import Carrier, pack_result
 from stoker.runtime.workers.packing import Table, pack_reply, unpack
@@ -40,9 +41,11 @@ class Surroundings(NamedTuple):
     folder: str | None
     environment: dict[str, str]
     cores: set[int] | None
+    arguments: list[str]  # A module may parse them as it is imported.
+    warning_filters: list[filters.Filter]
 
     def adopt(self) -> None:
-        sys.path[:] = self.path
+        sys.path[:], sys.argv[:] = self.path, self.arguments
         importlib.invalidate_caches()
         for name in os.environ.keys() - self.environment.keys():
             del os.environ[name]
@@ -95,7 +98,7 @@ class _Worker:
         self._lifetime = Lifetime()
         self._in_modules = generators.Copies()
         self._adopter = modules.Adopter()
-        self._adopted = (b"", 0)  # for which job, and with how many modules
+        self._adopted = (b"", 0, False)  # for which job, with how many modules, and whether bare
         self._imported = 0
         self._last = b""
         self._freeze_due = False
@@ -113,7 +116,8 @@ class _Worker:
         try:
             surroundings, settings = pickle.loads(parts[0])
             self._enter(surroundings)
-            (task, registered), table = unpack(parts[1:], Table())
+            with warnings.catch_warnings(action="ignore"):  # The parent has heard what these imports have to say.
+                (task, registered), table = unpack(parts[1:], Table())
         except BaseException as error:
             return _declined("a worker cannot load it", error)
         self._jobs[name] = job = _Job(task, table, surroundings, settings, registered, generators.Copies())
@@ -138,8 +142,7 @@ class _Worker:
             except Exception as error:
                 return _declined("a worker cannot load its input", error)
             chunk, most_bytes, patience, bare = message
-            if not bare:
-                self._adopt(name, job)
+            self._adopt(name, job, bare)
             statistics, start, start_cpu = Statistics(), perf_counter(), process_time()
             context = Context(self.pool, statistics, self._lifetime, True, False, most_bytes, patience)
             try:
@@ -148,7 +151,7 @@ class _Worker:
                 return pack_reply(Carrier(error, table), table)
             # What was drawn from a copied generator is the same in other workers, so it is drawn again. And a module
             # that the task has imported had yet to get its settings.
-            again = job.copies.reseed_used() | self._in_modules.reseed_used() | (not bare and self._adopt(name, job))
+            again = job.copies.reseed_used() | self._in_modules.reseed_used() | self._adopt(name, job, bare)
             self._look_at_imports()
             if job.settled or not again:
                 break
@@ -161,9 +164,12 @@ class _Worker:
         except Exception as error:
             return _declined("its results cannot be pickled", error)
 
-    def _adopt(self, name: bytes, job: _Job) -> bool:
-        before, self._adopted = self._adopted, (name, len(sys.modules))
-        return before != self._adopted and self._adopter.adopt(job.settings)
+    def _adopt(self, name: bytes, job: _Job, bare: bool) -> bool:
+        before, self._adopted = self._adopted, (name, len(sys.modules), bare)
+        if before == self._adopted:
+            return False
+        filters.adopt(job.surroundings.warning_filters)
+        return not bare and self._adopter.adopt(job.settings)
 
     def _enter(self, surroundings: Surroundings) -> None:
         if surroundings is not self._surroundings and surroundings != self._surroundings:
@@ -175,7 +181,7 @@ class _Worker:
         if len(sys.modules) != self._imported:
             self._imported = len(sys.modules)
             generators.reseed_globals()
-            self._in_modules.watch(value for _, names in modules.users_own() for value in names.copy().values())
+            self._in_modules.watch(modules.held(generators.kinds()))
 
     def tidy(self) -> None:
         """Collects between tasks, where little is alive, so that cycles which hold large arrays do not pile up."""
