@@ -89,6 +89,17 @@ def test_a_damaged_cache_is_listed_and_cleared(run, tmp_path):
     assert everything_in(tmp_path) == []
 
 
+def test_a_cache_that_is_cleared_while_it_fills_says_so_and_fills_again(run, tmp_path):
+    cached = stoker.range(9).map(abs, executor="inline").cache(tmp_path)
+    rows = iter(cached)
+    assert list(itertools.islice(rows, 5)) == [0, 1, 2, 3, 4]
+    assert "Removed" in run(tmp_path, "--clear")[1]
+    with pytest.warns(UserWarning, match="was removed while it was being filled"):
+        assert list(rows) == [5, 6, 7, 8]
+    assert list(cached) == list(range(9))
+    assert "9 elements, complete" in run(tmp_path)[1]
+
+
 def test_a_missing_folder_is_an_error(run, tmp_path):
     code, text = run(tmp_path / "missing")
     assert code == 1

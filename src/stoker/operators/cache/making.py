@@ -149,7 +149,8 @@ def unwritable(store: Store) -> str:
 
 
 def warn_unwritable(store: Store) -> None:
-    warnings.warn(
-        f"{unwritable(store)}, so the elements that it lacks are computed in each pass. {MAKE_ROOM}",
-        stacklevel=1,
-    )
+    if isinstance(store.trouble, FileNotFoundError):
+        message = f"{store.name}: the cache was removed while it was being filled. The next pass fills it again."
+    else:
+        message = f"{unwritable(store)}, so the elements that it lacks are computed in each pass. {MAKE_ROOM}"
+    warnings.warn(message, stacklevel=1)
