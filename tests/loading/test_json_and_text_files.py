@@ -41,7 +41,9 @@ def test_an_empty_file_is_text_but_no_json():
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_bad_json_names_the_line_and_column(newline):
     data = newline.join(["{", '"a": 1,', '"b": ?', "}"]).encode()
-    assert str(refusal(data, "a.json")).startswith("a.json, line 3, column 6")
+    error = refusal(data, "a.json")
+    assert str(error).startswith("a.json, line 3, column 6")
+    assert error.line == 3
 
 
 def test_json_lines_point_to_their_reader():

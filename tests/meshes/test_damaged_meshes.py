@@ -126,3 +126,9 @@ def test_huge_counts_allocate_nothing(tmp_path):
     """
     done = subprocess.run([sys.executable, "-c", code, *tmp_path.iterdir()], capture_output=True, text=True)
     assert done.stdout.split() == ["refused"] * len(contents), done.stderr
+
+
+def test_an_error_in_text_carries_its_line():
+    with pytest.raises(stoker.DataError) as caught:
+        parse_obj(b"v 0 0 0\r\n\r\nv 0 x 0\r\n", "a.obj")
+    assert caught.value.line == 3

@@ -32,7 +32,7 @@ def decode_json(data: bytes, name: str) -> Any:
     except json.JSONDecodeError as error:
         advice = " For one value on each line, use stoker.read_jsonl." if error.msg == "Extra data" else ""
         where = f"{name}, line {error.lineno}, column {error.colno}"
-        raise DataError(f"{where}: it is not valid JSON ({error.msg}).{advice}", name) from None
+        raise DataError(f"{where}: it is not valid JSON ({error.msg}).{advice}", name, line=error.lineno) from None
     except RecursionError:
         raise damaged(name, _TOO_DEEP) from None
     if text.count("[") + text.count("{") > NESTING and _too_deep(value):

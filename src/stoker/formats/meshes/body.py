@@ -94,4 +94,4 @@ class Body(NamedTuple):
         start = 1 + max(data.rfind(b"\n", 0, offset), data.rfind(b"\r", 0, offset))
         start = max(start, offset - _SHOWN_BYTES // 2 if offset - start > _SHOWN_BYTES else 0)
         line = re.split(rb"[\r\n]", data[start : start + _SHOWN_BYTES])[0].strip().decode(errors="replace")
-        return DataError(f"{self.name}, line {number}{f' ({line!r})' if line else ''}: {what}", self.name)
+        return DataError(f"{self.name}, line {number}{f' ({line!r})' if line else ''}: {what}", self.name, line=number)
