@@ -60,3 +60,8 @@ def shown(value):
 
 every_source = pytest.mark.parametrize("kind", ["positions", "stream", "generator"])
 in_order_and_shuffled = pytest.mark.parametrize("order", [lambda ds: ds, lambda ds: ds.shuffle()], ids=["tee", "fill"])
+
+
+@pytest.fixture(name="path", params=["memory", "disk"])
+def memory_or_disk(request, tmp_path):
+    return tmp_path / "cache" if request.param == "disk" else None

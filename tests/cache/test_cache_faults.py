@@ -9,7 +9,15 @@ import threading
 
 import numpy as np
 import pytest
-from cache_kit import Calls, every_source, files, in_order_and_shuffled, numbers, squares
+from cache_kit import (
+    Calls,
+    every_source,
+    files,
+    in_order_and_shuffled,
+    memory_or_disk,  # noqa: F401
+    numbers,
+    squares,
+)
 from processes import eventually, run_script, start_script
 
 import stoker

@@ -11,7 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from cache_kit import files, shown
+from cache_kit import (
+    files,
+    memory_or_disk,  # noqa: F401
+    shown,
+)
 from processes import run_script
 
 import stoker

@@ -10,7 +10,15 @@ from random import Random
 import cloudpickle
 import numpy as np
 import pytest
-from cache_kit import Calls, every_source, files, in_order_and_shuffled, numbers, squares
+from cache_kit import (
+    Calls,
+    every_source,
+    files,
+    in_order_and_shuffled,
+    memory_or_disk,  # noqa: F401
+    numbers,
+    squares,
+)
 from naive import interpret, outcome
 from processes import run_script
 from programs import build, draw, loader_of, random_program, random_settings, through_json

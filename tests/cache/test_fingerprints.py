@@ -9,7 +9,10 @@ import types
 
 import numpy as np
 import pytest
-from cache_kit import Calls
+from cache_kit import (
+    Calls,
+    memory_or_disk,  # noqa: F401
+)
 from processes import run_script
 
 import stoker
