@@ -111,3 +111,17 @@ def test_real_files_are_recognised(samples, capsys, folder, named):
     for path in paths:
         inspect(str(path))
     assert capsys.readouterr().out.count(f"Format:  {named}") == len(paths) > 0
+
+
+def test_a_json_file_is_lines_only_if_it_holds_several_objects(look, tmp_path):
+    (path := tmp_path / "a.json").write_text('{"n": 1}\n{"n": 2}\n')
+    assert [plain(row) for row in look(path)[1]] == [{"n": 1}, {"n": 2}]
+    path.write_text('{"n": 1}\n')
+    assert look(path)[1] == {"n": 1}
+
+
+def test_rows_that_the_proposed_call_cannot_read_are_shown(look, tmp_path):
+    (path := tmp_path / "a.csv").write_text("a,b\n1,2\n3,\n4,5\n")
+    out, _ = look(path)
+    assert "1 of the first 3 rows cannot be read" in out
+    assert 'line 3: column "b" is null. Pass fill_nulls=' in out

@@ -70,6 +70,8 @@ def _look_for(files: Files) -> Callable[[str], Overview] | None:
         return overviews.hdf5
     if kind == "npy" and not method:
         return overviews.npy
+    if kind == "json" and reader_for(files) == "read_jsonl":
+        return overviews.text
     if kind not in (None, "text"):
         return functools.partial(overviews.loaded, kind=kind)
     if name.endswith((".tar", ".tgz")) or ".tar." in name:

@@ -20,10 +20,12 @@ from stoker.formats.text.describe import describe
 from stoker.formats.webdataset.decoding import Decoder, damaged
 from stoker.formats.webdataset.samples import compression_of, samples
 from stoker.runtime.memory import format_size
+from stoker.sources import text as text_readers
 from stoker.sources.files import load
 from stoker.storage.files import Files
 
 _MOST_ENTRIES = 200
+_TRIED_ROWS = 10_000
 _LOADED = {"mat": "MATLAB", "npy": "NumPy array", "npz": "NumPy archive", "image": "Image"}
 
 
@@ -172,7 +174,12 @@ def text(path: str) -> Overview:
     assert found
     count = f"Rows:    {found.rows:,}{' readable before the damage' if found.damage else ''}"
     call = _call(found.reader, path) + (f".take({found.rows})" if found.damage else "")
-    return Overview(found.format, count, ("column", "type"), [*found.columns.items()], call, damage=found.damage)
+    tried = min(found.rows, _TRIED_ROWS)
+    with getattr(text_readers, found.reader)(path).take(tried).ignore_errors().loader(executor="inline") as loader:
+        failed = tried - sum(1 for _ in loader)
+        notes = [f"{failed:,} of the first {counted(tried, 'row')} cannot be read by this call:"] * bool(failed)
+        notes += [str(skipped.error) for skipped in loader.skipped[:3]]
+    return Overview(found.format, count, ("column", "type"), [*found.columns.items()], call, notes, found.damage)
 
 
 def loaded(path: str, kind: str) -> Overview:

@@ -35,15 +35,19 @@ class Description(NamedTuple):
 
 
 def reader_for(files: Files, number: int = 0) -> str | None:
-    """The function that reads a file, by its extension and its first lines, or None if it is not text."""
+    """The function that reads a file, by its extension and its first lines, or None if it is not lines of text."""
     name = _NAME.fullmatch(os.path.basename(files.paths[number]))
-    if reader := _READERS.get(name[1].lower() if name else ""):
+    extension = name[1].lower() if name else ""
+    if reader := _READERS.get(extension):
         return reader
     try:
         head = next(iter(TextStream(files, number, Place(), lambda: None)), b"").removeprefix(codecs.BOM_UTF8)
     except (DataError, Damaged):
         return None
-    return None if not head or _CONTROLS.search(head) else "read_jsonl" if _OBJECTS.match(head) else "read_text"
+    objects = _OBJECTS.match(head)
+    if extension == "json":  # One object is a document, for `load`.
+        return "read_jsonl" if objects and objects[1] else None
+    return None if not head or _CONTROLS.search(head) else "read_jsonl" if objects else "read_text"
 
 
 def describe(path: str, reader: str | None = None) -> Description | None:
