@@ -12,6 +12,7 @@ import stoker
 from stoker.machine import limits
 from stoker.runtime import nests
 from stoker.runtime.memory import parse_size
+from stoker.runtime.probe import probe
 
 needs_proc = pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="needs /proc")
 
@@ -59,6 +60,47 @@ def test_workers_count_against_the_budget():
     with dataset.loader(executor="processes", workers=4, memory="60MB") as loader:
         assert len(set(loader) - {os.getpid()}) == 1
         assert "on 1 process: no more fit, as the memory budget is 60 MB" in loader.explain()
+
+
+def test_seed_globals_is_not_told_to_use_threads():
+    with pytest.raises(stoker.BudgetError, match='Raise memory=, or pass executor="inline"'):
+        list(stoker.range(4).map(abs, seed_globals=True).loader(memory="10MB"))
+
+
+@needs_proc
+@pytest.mark.parametrize("executor", ["threads", "processes"])
+def test_a_function_that_holds_millions_of_objects_is_not_pickled_beyond_the_budget(executor):
+    script = f"""{MEASURING}
+    import threading
+    from concurrent.futures import ThreadPoolExecutor
+    paths, both = [str(n) for n in range(2_000_000)], threading.Barrier(2)
+    sys.meet = both.wait  # out of the function's reach, since it cannot be pickled
+    def load(n):
+        sys.meet()
+        return paths[n]
+    dataset, idle = stoker.range(1).map(load), megabytes("VmRSS:")
+    if sys.argv[1] == "threads":  # Two threads in one function make Stoker ask whether it can be pickled.
+        with ThreadPoolExecutor(2) as threads:
+            print(*threads.map(list, [dataset.loader(memory="64MB") for _ in range(2)]))
+    else:
+        try:
+            list(dataset.loader(executor="processes", memory="64MB"))
+        except stoker.BudgetError as error:
+            print(error)
+    print(megabytes("VmHWM:") - idle)
+    """
+    outcome, peak = run_script(script, executor).stdout.splitlines()
+    assert outcome.startswith("['0'] ['0']" if executor == "threads" else "A worker for range(1) + map(load) needs")
+    assert float(peak) < 64
+
+
+def test_one_handle_in_a_long_container_is_found(tmp_path):
+    with (tmp_path / "log").open("w") as log:
+        rows = [*range(5000), log, *range(5000)]
+        for held in (rows, dict(enumerate(rows)), np.array(rows, object), [(n, log) for n in range(5000)]):
+            assert not probe(held).picklable
+    rows[5000] = rows
+    assert probe(rows).picklable
 
 
 def test_a_shuffle_buffer_that_cannot_fit_says_what_needs_how_much():

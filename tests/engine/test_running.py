@@ -12,7 +12,7 @@ from processes import eventually, run_script
 from programs import loader_of
 
 import stoker
-from stoker.runtime import exclusive
+from stoker.runtime import exclusive, probe
 from stoker.runtime.lifetime import Lifetime
 
 
@@ -172,7 +172,7 @@ def test_rows_that_turn_slow_are_handed_over_before_their_chunk_ends(source):
 
 def test_threads_that_ask_together_whether_a_function_is_safe_all_get_in(monkeypatch):
     asking = threading.Barrier(3)
-    monkeypatch.setattr(exclusive, "_can_pickle", lambda subject: asking.wait(30) >= 0)
+    monkeypatch.setattr(probe, "probe", lambda subject: probe.Findings(asking.wait(30) >= 0, 0))
     inside, turnstile = threading.Barrier(4), exclusive.Turnstile(abs)
     with ThreadPoolExecutor(4) as pool:
         assert sorted(pool.map(lambda _: turnstile.run(Lifetime(), inside.wait, 30), range(4))) == [0, 1, 2, 3]

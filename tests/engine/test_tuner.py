@@ -194,6 +194,31 @@ def test_a_function_that_fails_only_in_workers_comes_back(run):
     assert "it fails only in a worker (KeyError: 'set up in main')" in result.stdout, result.stderr
 
 
+def test_true_failures_do_not_hide_a_later_one_that_happens_only_in_workers(run):
+    result = run("""
+    import os
+    parent = os.getpid()
+    def load(n):
+        helper.hold_the_gil()
+        if n % 4 == 0:
+            raise OSError("damaged")
+        if os.path.exists("moved") and os.getpid() != parent:
+            raise OSError("truncated")
+        return n
+    good, in_workers = (n for n in range(10**6) if n % 4), 0
+    with stoker.range(10**6).map(load).ignore_errors().loader() as loader:
+        for expected, n in zip(good, loader):
+            assert n == expected
+            in_workers += "on 2 processes" in (text := loader.explain())
+            if in_workers >= 100:
+                open("moved", "w").close()
+            if "not in processes" in text:
+                break
+    print(text)
+    """)
+    assert "it fails only in a worker (OSError: truncated)" in result.stdout, result.stderr
+
+
 def test_two_loaders_that_each_hold_one_new_worker_do_not_wait_for_each_other(run):
     result = run("""
     import threading

@@ -62,6 +62,31 @@ def test_lambdas_closures_and_classes_of_main_need_no_guard(way, tmp_path):
     assert (result.stdout, result.stderr) == ("main ran\nTrue True [10 11 14 19 26] True\n", "")
 
 
+def test_cached_functions_and_properties_of_main_reach_workers():
+    script = """
+    import functools, os, stoker
+    @functools.cache
+    def fibonacci(n):
+        return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+    class Numbers:
+        @functools.cached_property
+        def first(self): return 80
+        @functools.lru_cache(4)
+        def number(self, n): return fibonacci(self.first + n)
+        def __len__(self): return 1
+        def __getitem__(self, n): return self.number(n), os.getpid()
+    ((number, pid),) = stoker.from_sequence(Numbers(), seed_globals=True)
+    print(number, pid != os.getpid())
+    """
+    result = run_script(script)
+    assert result.stdout == "23416728348467685 True\n", result.stderr
+
+
+def test_a_long_pickle_arrives_whole():
+    table = [n.to_bytes(2) * 5000 for n in range(1000)]
+    assert list(in_workers(stoker.range(1).map(lambda n: table[::-1]))) == [table[::-1]]
+
+
 def test_a_function_that_is_redefined_or_a_module_that_is_reloaded_takes_effect(tmp_path):
     script = """
     import importlib, pathlib, stoker

@@ -22,10 +22,12 @@ class Crew:
         self.strict = ledger.strict
         self.baseline = _BARE_WORKER_BYTES
         self.count = 0
+        self._pickled = 0  # the largest job, as this process keeps it for them
         self._ledger = ledger
         self._account = ledger.account(None)
 
-    def expect(self, job_bytes: int) -> None:
+    def expect(self, job_bytes: int, pickled: int = 0) -> None:
+        self._pickled = max(self._pickled, pickled)
         self.measured(_BARE_WORKER_BYTES + job_bytes)
 
     def measured(self, size: int) -> None:
@@ -34,7 +36,7 @@ class Crew:
     def room(self, required: bool = False) -> int:
         """For workers, after what other parts cannot do without. Unless it is `required`, queues keep a share."""
         budget = self._ledger.budget
-        return (budget if required else budget * 2 // 3) - self._account.needed_by_others()
+        return (budget if required else budget * 2 // 3) - self._account.needed_by_others() - self._pickled
 
     def affordable(self) -> int:
         return max(self.room(), 0) // self.baseline
@@ -42,13 +44,16 @@ class Crew:
     def shortage(self) -> str:
         return f"the memory budget is {format_size(self._ledger.budget)}"
 
-    def engage(self, wanted: int, stage: str, *, required: bool) -> int:
-        """Charges for as many of `wanted` workers as fit, and returns how many that is."""
-        most = max(self.affordable(), required)
-        if required:
-            self._account.require(self.baseline, f"A worker for {stage}", 'pass executor="threads" or "inline"')
+    def engage(self, wanted: int, stage: str, *, fix: str | None) -> int:
+        """Charges for as many of `wanted` workers as fit, and returns how many that is.
+
+        With a `fix`, which says how to do without, one worker is required.
+        """
+        most = max(self.affordable(), int(bool(fix)))
+        if fix:
+            self._account.require(self.baseline + self._pickled, f"A worker for {stage}", fix)
         self.count = min(max(self.count, wanted), most)
-        self._account.hold(self.count * self.baseline)
+        self._account.hold(self.count * self.baseline + self._pickled * bool(self.count))
         if not most:
             raise Unfit(f"a worker takes {format_size(self.baseline)}, and {self.shortage()}")
         return min(wanted, most)

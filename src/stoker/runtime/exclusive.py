@@ -27,7 +27,9 @@ class Turnstile:
         if not lock.acquire(blocking=False):
             # Pickling can be slow, so it is tried only once a second thread wants in.
             if self._safe is None:
-                picklable = _can_pickle(self._subject)
+                from stoker.runtime.probe import probe
+
+                picklable = probe(self._subject).picklable
                 self._safe = picklable if self._safe is None else self._safe  # Another thread may have been quicker.
             if self._safe:
                 return call(*arguments)
@@ -69,18 +71,3 @@ def for_function(function: Callable[..., Any]) -> Turnstile:
 
 def for_sequence(sequence: Any) -> Turnstile:
     return _turnstile(sequence, False)
-
-
-class _Discard:
-    def write(self, data: Any) -> None:
-        pass
-
-
-def _can_pickle(subject: Any) -> bool:
-    import cloudpickle
-
-    try:
-        cloudpickle.Pickler(_Discard(), protocol=5, buffer_callback=lambda buffer: None).dump(subject)
-    except Exception:
-        return False
-    return True

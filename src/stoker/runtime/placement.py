@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import threading
+import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
 from time import perf_counter, thread_time
 from typing import TYPE_CHECKING
@@ -20,7 +22,7 @@ from stoker.runtime.tuner import Tuner
 if TYPE_CHECKING:
     from stoker.runtime.workers.remote import Remote
 
-_DOUBTED_FAILURES = 3
+_DOUBTED_FAILURES = 3  # of each kind
 
 
 @dataclasses.dataclass
@@ -30,7 +32,20 @@ class _Engagement:
     lifetime: Lifetime
     remote: Remote
     rehearsed: bool = False
-    doubts: int = _DOUBTED_FAILURES
+    checked: Counter[object] = dataclasses.field(default_factory=Counter)
+
+    def doubts(self, piece: Chunk, result: Chunk) -> bool:
+        """Whether new failures should be tried here too. Many true ones must not hide another kind."""
+        given = {id(failure.error) for failure in piece.failures.values()}
+        kinds = {_kind(failure.error) for failure in result.failures.values() if id(failure.error) not in given}
+        self.checked.update(kinds)
+        return any(self.checked[kind] <= _DOUBTED_FAILURES for kind in kinds)
+
+
+def _kind(error: BaseException) -> object:
+    """Its type, and the line that raised it."""
+    lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    return type(error).__name__, *lines[-1:]
 
 
 class Placement:
@@ -92,13 +107,12 @@ class Placement:
             start = perf_counter(), thread_time(), _native.gil_wait_seconds()
 
     def _engaged(self, context: Context) -> _Engagement:
-        from stoker.runtime.workers.remote import Remote
+        from stoker.runtime.workers.remote import USE_INLINE, USE_THREADS, Remote
 
         with self._engaging:
             if self._engagement is None or self._engagement.lifetime is not context.lifetime.root:
-                remote = Remote(
-                    self._task, self._noted, self.name, self._crew, required=self._asked, exclusive=self._exclusive
-                )
+                fix = USE_INLINE if self._isolated else USE_THREADS if self._asked else None
+                remote = Remote(self._task, self._noted, self.name, self._crew, fix=fix, exclusive=self._exclusive)
                 self._engagement = _Engagement(context.lifetime.root, remote, rehearsed=self._asked)
             return self._engagement
 
@@ -177,8 +191,7 @@ class Placement:
                 if attempt > 1 and len(piece) > 1:
                     return None
         seconds, rows = perf_counter() - start, len(piece) - reply.unfinished
-        if len(reply.chunk.failures) > len(piece.failures) and not self._asked and engagement.doubts > 0:
-            engagement.doubts -= 1
+        if reply.chunk.failures and not self._asked and engagement.doubts(piece, reply.chunk):
             check_failures(self._task, engagement.remote, piece.take(slice(rows)), reply.chunk, context)
         for owner, totals in reply.meters:
             context.statistics.meter(owner).add(*totals)

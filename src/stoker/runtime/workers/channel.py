@@ -42,12 +42,12 @@ class Channel:
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO) if ticks else ():
             link.setsockopt(socket.SOL_SOCKET, option, _TICK)
 
-    def send(self, parts: Sequence[Any], tick: Callable[[], None]) -> None:
+    def send(self, parts: Sequence[Any], tick: Callable[[], None], *, share: bool = True) -> None:
         """`tick` is called every so often while it waits, and may raise."""
         views = [memoryview(part) for part in parts]
         sizes = [view.nbytes for view in views]
         large = sum(sizes) > _INLINE_BYTES
-        shared = large and self._share(views)
+        shared = large and share and self._share(views)
         header = _HEADER.pack(len(views), shared) + struct.pack(f"<{len(sizes)}Q", *sizes)
         pieces: list[Any] = [header] if shared else [header, *views] if large else [b"".join([header, *views])]
         for piece in pieces:

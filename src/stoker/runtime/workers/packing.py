@@ -6,6 +6,7 @@ Both ends keep a table of objects that stand for each other, and name those by t
 
 from __future__ import annotations
 
+import functools
 import importlib
 import io
 import marshal
@@ -25,6 +26,8 @@ from stoker.runtime.chunk import Chunk, Failure
 from stoker.runtime.workers import generators
 
 _APART_FROM = 32 << 10  # Smaller buffers are cheaper to copy into the pickle.
+_READ_IN_PLACE_FROM = 8 << 20
+_MEMOISED = type(functools.cache(abs))
 _STEADY_MARSHAL = 2  # Later versions depend on reference counts, so that one job would get several names.
 
 
@@ -77,9 +80,22 @@ def _from_table(place: int) -> Any:
     raise AssertionError("_Unpickler looks it up")
 
 
+class _Reader(io.RawIOBase):
+    """Reads a buffer, which BytesIO would first copy."""
+
+    def __init__(self, buffer: Any) -> None:
+        self._left = memoryview(buffer)
+
+    def readinto(self, into: Any) -> int:
+        count = min(len(into), len(self._left))
+        into[:count], self._left = self._left[:count], self._left[count:]
+        return count
+
+
 class _Unpickler(pickle.Unpickler):
     def __init__(self, parts: list[Any], table: Table) -> None:
-        super().__init__(io.BytesIO(parts[0]), buffers=parts[1:])
+        file: Any = io.BytesIO(parts[0]) if len(parts[0]) < _READ_IN_PLACE_FROM else _Reader(parts[0])
+        super().__init__(file, buffers=parts[1:])
         self._table = table
 
     def find_class(self, module: str, name: str) -> Any:
@@ -115,6 +131,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value, _STEADY_MARSHAL),)
         if nests.is_tensor(value):
             return _reduce_tensor(value)
+        if kind is _MEMOISED and (value.__module__ == "__main__" or "<" in getattr(value, "__qualname__", "<")):
+            return _memoised, (value.__wrapped__, value.cache_parameters())  # Pickle would look for it by name.
+        if kind is functools.cached_property:  # It holds a lock.
+            return _cached_property, (value.func, value.attrname)
         return super().reducer_override(value)
 
 
@@ -162,6 +182,16 @@ def with_error(failure: Failure, error: BaseException) -> tuple[Any, ...]:
 
 def _failure(fields: dict[str, Any]) -> Failure:
     return Failure(**fields)
+
+
+def _memoised(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _cached_property(function: Any, name: str) -> Any:
+    made = functools.cached_property(function)
+    made.attrname = name
+    return made
 
 
 def _reduce_tensor(tensor: Any) -> Any:

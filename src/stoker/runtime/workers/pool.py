@@ -25,6 +25,7 @@ class Job:
         parts, self.table = packing.pack((task, registries.copied()), packing.Table(), noted + generators.kinds())
         self.parts = [pickle.dumps((surroundings(), modules.settings())), *parts]
         self.size = sum(map(len, self.parts))
+        self.copied = len(parts[0])  # The other parts are views of the user's arrays.
         digest = hashlib.sha256()
         for part in self.parts:
             digest.update(part)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import pickle
 import signal
@@ -95,7 +96,9 @@ class Worker:
 
     def send(self, verb: str, job: bytes, parts: list[Any], tick: Callable[[], None]) -> None:
         order, self.forget = Order(verb, job, self.forget), []
-        self._guarded(self._channel.send, tick, [pickle.dumps(order), *parts])
+        # A job can be huge and is sent once, so it is not worth a further copy in shared memory.
+        send = functools.partial(self._channel.send, share=verb != "load")
+        self._guarded(send, tick, [pickle.dumps(order), *parts])
 
     def wait(self, tick: Callable[[], None]) -> None:
         """Until its answer begins. It is the only call that leaves the worker usable if `tick` raises."""

@@ -13,6 +13,7 @@ from stoker.runtime.chunk import Chunk
 from stoker.runtime.crew import Crew, Unfit
 from stoker.runtime.lifetime import Lifetime, Stopped
 from stoker.runtime.memory import format_size
+from stoker.runtime.probe import probe
 from stoker.runtime.run import Context, Task
 from stoker.runtime.workers import modules, packing
 from stoker.runtime.workers.pool import POOL, Job
@@ -20,6 +21,7 @@ from stoker.runtime.workers.process import Died, Worker
 from stoker.runtime.workers.worker import Declined, Done, allocator
 
 ATTEMPTS = 3
+USE_THREADS, USE_INLINE = 'pass executor="threads" or "inline"', 'pass executor="inline"'
 _GRACE_SECONDS = 0.15  # for a task to end by itself once its pass is closed, which saves the worker
 
 
@@ -27,23 +29,26 @@ class Remote:
     """Raises `Unfit` where the stage cannot run in workers."""
 
     def __init__(
-        self, task: Task, noted: tuple[type, ...], name: str, crew: Crew, *, required: bool, exclusive: bool
+        self, task: Task, noted: tuple[type, ...], name: str, crew: Crew, *, fix: str | None, exclusive: bool
     ) -> None:
+        """`fix`: if the stage must run in processes, what the user can do where it cannot."""
+        if crew.strict:  # Pickling can take more than the whole budget.
+            crew.expect(probe(task).least_bytes)
+            crew.engage(0, name, fix=fix)
         try:
             self.job = Job(task, noted, exclusive=exclusive)
         except Exception as error:
             raise Unfit(f"it cannot be pickled ({type(error).__name__}: {error})", one_thread=True) from None
-        self._name, self._crew = name, crew
-        self._required = required  # the user asked for processes
+        self._name, self._crew, self._fix = name, crew, fix
         self._measured = False
         self._measuring = threading.Lock()
-        crew.expect(self.job.size)
+        crew.expect(self.job.size, self.job.copied)
         POOL.admit(self.job)
 
     def afford(self, wanted: int) -> int:
         """Sets the number of workers, to `wanted` or as near as the budget allows."""
         try:
-            width = self._crew.engage(wanted, self._name, required=self._required)
+            width = self._crew.engage(wanted, self._name, fix=self._fix)
         except Unfit:
             POOL.dismiss(self.job, 0)
             raise
@@ -122,7 +127,7 @@ class Remote:
                         continue
                     raise WorkerError(
                         f"A worker for {self._name} {death} while it was starting, {ATTEMPTS} times. Check that "
-                        'the function\'s module can be imported in a fresh Python, or pass executor="threads".'
+                        f"the function's module can be imported in a fresh Python, or {self._fix or USE_THREADS}."
                     ) from None
                 yield worker
                 return
@@ -147,12 +152,12 @@ class Remote:
 
         def watch() -> None:
             context.lifetime.check()
-            if self._crew.strict and (size := worker.resident_bytes()) > self._crew.room(self._required):
+            if self._crew.strict and (size := worker.resident_bytes()) > self._crew.room(bool(self._fix)):
                 worker.kill()
-                if self._required:
+                if self._fix:
                     raise BudgetError(
                         f"A worker for {self._name} needs over {format_size(size)} for what it imports and holds, but "
-                        f'{self._crew.shortage()}. Raise memory=, or pass executor="threads" or "inline".'
+                        f"{self._crew.shortage()}. Raise memory=, or {self._fix}."
                     )
                 raise Unfit(f"a worker takes over {format_size(size)}, and {self._crew.shortage()}")
 
