@@ -160,3 +160,19 @@ def test_an_error_has_its_file_and_line(tmp_path, executor):
     with pytest.raises(stoker.DataError) as caught:
         rows(stoker.read_jsonl(path), executor=executor)
     assert (caught.value.path, caught.value.line) == (str(path), 3)
+
+
+def test_too_many_columns_are_refused(tmp_path):
+    with pytest.raises(stoker.DataError, match=r"line 1: .*limit of 250,000 columns"):
+        rows(stoker.read_csv(save(tmp_path / "file", "," * 250_000 + "x\n1\n")))
+    path = save(tmp_path / "file", "".join(f'{{"k{n}": {n}}}\n' for n in range(10_001)))
+    with pytest.raises(stoker.DataError, match=r"10,001 different keys.*columns="):
+        stoker.read_jsonl(path)
+    assert rows(stoker.read_jsonl(path, ["k1"], fill_nulls=-1).take(2)) == [{"k1": -1}, {"k1": 1}]
+
+
+def test_nesting_is_counted_over_the_whole_of_a_long_row(tmp_path):
+    half = "[" * (NESTING // 2) + " " * 600_000
+    path = save(tmp_path / "file", '{"a": ' + 2 * half + "]" * NESTING + "}\n")
+    with pytest.raises(stoker.DataError, match="nest deeper"):
+        rows(stoker.read_jsonl(path))

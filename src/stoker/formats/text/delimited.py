@@ -60,7 +60,7 @@ class Delimited:
             split = [cells for cells in map(syntax.cells, rows) if len(cells) in widths]
             for name, cells in zip(names, _transposed(split, len(names)), strict=True):
                 if name is not None:
-                    wanted = name in (options.columns or names) and name not in types
+                    wanted = options.reads(name) and name not in types
                     tallies[name].add(cells if wanted else (), marks, options.null_values)
         where = files.paths[min(dialects, default=0)]
         found = {name: tallies[name].kind() for name in tables.chosen(list(tallies), options.columns, types, where)}

@@ -18,6 +18,7 @@ from stoker.formats.text.stream import PIECE_BYTES, Place, TextStream
 from stoker.storage.compression import Damaged
 from stoker.storage.files import Files
 
+MOST_COLUMNS = 250_000
 _DELIMITERS = ",;\t|"
 _JUDGED_ROWS = 100
 _JUDGED_CELLS = 1000
@@ -39,6 +40,9 @@ class Options(NamedTuple):
     null_values: frozenset[str] = frozenset()
     columns: tuple[str, ...] | None = None
     text_columns: frozenset[str] = frozenset()
+
+    def reads(self, name: str | None) -> bool:
+        return self.columns is None or name in self.columns
 
 
 class Dialect(NamedTuple):
@@ -82,7 +86,13 @@ class _Head(NamedTuple):
         for number, (start, stop, line) in enumerate(zip(*(column.tolist() for column in found[:3]), strict=True)):
             if most and (len(rows) == most or (cells > _JUDGED_CELLS and len(rows) >= 3 * _LEAST_LINES)):
                 break
-            if number not in found.faults:
+            if self.data.count(syntax.delimiter.encode(), start, stop) >= MOST_COLUMNS:
+                if not rows:
+                    what = f"{syntax.delimiter!r} divides it into more than the limit of {MOST_COLUMNS:,} columns."
+                    raise line_error(
+                        self.path, self.start.line + line, f"{what} If it is no delimiter, pass delimiter=."
+                    )
+            elif number not in found.faults:
                 text = self.data[start:stop].decode(errors="surrogateescape")
                 stripped = [cell.strip() for cell in syntax.cells(text)]
                 lines = 1 + text.count("\n") + text.count("\r") - text.count("\r\n")
@@ -315,7 +325,7 @@ def _names(guess: _Guess, head: _Head, options: Options) -> tuple[str | None, ..
     has_values = {place for row in guess.body if len(row.cells) <= len(given) for place, c in enumerate(row.cells) if c}
     names = tuple(name or (f"column_{at + 1}" if at in has_values else None) for at, name in enumerate(given))
     for name, count in Counter(names).items():
-        if count > 1 and name is not None and name in (options.columns or names):
+        if count > 1 and name is not None and options.reads(name):
             raise line_error(
                 head.path,
                 line,
@@ -338,7 +348,7 @@ def _marks(
     votes: Counter[str] = Counter()
     doubts = []
     for place, name in enumerate(names):
-        if name not in (options.columns or names) or name in options.text_columns:
+        if not options.reads(name) or name in options.text_columns:
             continue
         cells = [row.cells[place] for row in rows if place < len(row.cells)]
         found = [(readings(shape), count) for shape, count in shapes_of(cells, options.null_values).items()]

@@ -105,8 +105,8 @@ def frame(data: bytes, syntax: Syntax, final: bool) -> Frames:
         firsts = np.concatenate([[0], lasts + 1])
         firsts, used, stops = firsts[:-1], int(firsts[-1]), stops[lasts]
     starts = edges[firsts]
-    if syntax.skips_blank and (blank := _blank_rows(data, codes, starts, stops, syntax)):
-        starts, stops, firsts = (np.delete(column, blank) for column in (starts, stops, firsts))
+    if syntax.skips_blank and (blank := _blank_rows(data, codes, starts, stops, syntax)).any():
+        starts, stops, firsts = (column[~blank] for column in (starts, stops, firsts))
     faults = dict.fromkeys(np.searchsorted(firsts, broken).tolist(), BAD_QUOTE)
     faults |= dict.fromkeys(np.flatnonzero(stops - starts > LINE_BYTES).tolist(), TOO_LONG)
     return Frames(starts, stops, firsts, faults, int(edges[used]), used)
@@ -169,10 +169,11 @@ def _by_grammar(data: bytes, edges: Array, stops: Array, syntax: Syntax, final: 
     return np.array(lasts, np.int64), broken
 
 
-def _blank_rows(data: bytes, codes: Array, starts: Array, stops: Array, syntax: Syntax) -> list[int]:
+def _blank_rows(data: bytes, codes: Array, starts: Array, stops: Array, syntax: Syntax) -> Array:
     rows = np.flatnonzero(starts < stops)
     for step in range(3):
         rows = rows[_one_of(codes[np.minimum(starts[rows] + step, stops[rows] - 1)], f' \t"{syntax.delimiter}')]
     is_blank = _patterns(syntax).blank.fullmatch
-    empty: list[int] = np.flatnonzero(starts == stops).tolist()
-    return empty + [row for row in rows.tolist() if is_blank(data, starts[row], stops[row])]
+    blank: Array = starts == stops
+    blank[rows] = [bool(is_blank(data, starts[row], stops[row])) for row in rows.tolist()]
+    return blank

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from stoker.errors import DataError
 from stoker.formats.arrow import Complaints, pyarrow, to_columns
 from stoker.formats.text import tables
 from stoker.formats.text.framing import Syntax
@@ -33,13 +34,14 @@ from stoker.formats.text.kinds import (
     spelled,
 )
 from stoker.formats.text.lines import Lines, Origin, not_text
-from stoker.formats.text.stream import Place
+from stoker.formats.text.stream import PIECE_BYTES, Place
 from stoker.runtime import nests
 from stoker.runtime.chunk import Block, Chunk, Columns, Rows
 from stoker.runtime.frozen import frozen
 from stoker.storage.files import Files
 
 NESTING = 100
+MOST_KEYS = 10_000
 _MOST_FIELDS = 256  # An object with more keys than this is a table of its own, not a record.
 _SYNTAX = Syntax(skips_blank=True)
 _STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
@@ -71,6 +73,12 @@ class JsonLines:
                 except _Refusal:
                     continue
         fields = _by_key(records)
+        if columns is None and len(fields) > MOST_KEYS:  # Each would be a column, with a place in every row.
+            raise DataError(
+                f"{files.paths[0]}: the first rows have {len(fields):,} different keys; the limit is {MOST_KEYS:,}. "
+                "Choose some with columns=, or use read_text(paths).map(json.loads).",
+                files.paths[0],
+            )
         found = list(dict.fromkeys([*fields, *types]))
         kinds = {
             name: types[name] if name in types else _kind_of(fields.get(name, []), fill_for(fill_nulls, name))
@@ -244,8 +252,13 @@ def _many_brackets(row: bytes) -> bool:
 def _too_deep(text: str) -> bool:
     """Where a parser runs out of stack depends on its caller. A fixed limit refuses the same rows everywhere."""
     codes = np.frombuffer(_STRING.sub("", text).encode(), np.uint8) | 32  # which makes [ and ] into { and }
-    opens = codes[(codes == ord("{")) | (codes == ord("}"))] == ord("{")
-    return bool(len(opens)) and np.cumsum(np.where(opens, np.int8(1), np.int8(-1)), dtype=np.int32).max() > NESTING
+    depth = 0
+    for part in np.array_split(codes, 1 + len(codes) // PIECE_BYTES):
+        depths = depth + np.cumsum(np.where(part[(part == ord("{")) | (part == ord("}"))] == ord("{"), 1, -1))
+        if depths.max(initial=0) > NESTING:
+            return True
+        depth = depths[-1] if len(depths) else depth
+    return False
 
 
 def _signed(digits: str) -> int | float:

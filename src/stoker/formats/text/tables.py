@@ -43,8 +43,9 @@ def sample(files: Files, begin: Callable[[int], tuple[Syntax, Place]]) -> Iterat
 
 def chosen(found: Sequence[str], columns: Sequence[str] | None, types: Mapping[str, Kind], where: str) -> list[str]:
     """The columns to read, given those that the sample has."""
+    known = set(found)
     for option, names in (("columns", columns or ()), ("types", types)):
-        if found and (unknown := [name for name in names if name not in found]):
+        if found and (unknown := [name for name in names if name not in known]):
             raise PipelineError(
                 f'{option} names "{unknown[0]}", but {where} has the columns {list(found)[:50]}. Check its spelling.'
             )
