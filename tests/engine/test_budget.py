@@ -94,6 +94,22 @@ def test_a_function_that_holds_millions_of_objects_is_not_pickled_beyond_the_bud
     assert float(peak) < 64
 
 
+def test_a_worker_is_charged_for_its_job_but_not_for_the_message_that_brought_it():
+    script = """
+    import stoker
+    table = [n.to_bytes(2) * 5000 for n in range(6000)]
+    with stoker.range(2).map(lambda n: len(table[n])).loader(executor="processes", workers=1, memory="1GB") as loader:
+        assert list(loader) == [10_000, 10_000]
+        print(loader.explain().split(" MB for each worker")[0].split()[-1])
+    """
+    assert 60 < float(run_script(script).stdout) < 2 * 60
+
+
+def test_a_strided_array_counts_before_it_is_copied_unless_it_is_a_file(tmp_path):
+    assert probe(np.zeros((100, 100))[:, ::2]).least_bytes == 100 * 50 * 8
+    assert probe(np.memmap(tmp_path / "rows", mode="w+", shape=(100, 100))[:, ::2]).least_bytes == 0
+
+
 def test_one_handle_in_a_long_container_is_found(tmp_path):
     with (tmp_path / "log").open("w") as log:
         rows = [*range(5000), log, *range(5000)]

@@ -249,6 +249,27 @@ def test_a_memory_map_is_mapped_again_and_not_copied(tmp_path):
     assert rows == [(53 + 20 * n, False, (160,)) for n in range(3)]
 
 
+@pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs /proc")
+def test_a_memory_map_whose_file_was_replaced_keeps_its_data(tmp_path):
+    np.save(tmp_path / "rows.npy", [1, 2])
+    rows = np.load(tmp_path / "rows.npy", mmap_mode="r")
+    np.save(tmp_path / "new.npy", [8, 9])
+    os.replace(tmp_path / "new.npy", tmp_path / "rows.npy")
+    assert list(in_workers(stoker.range(2).map(lambda n: int(rows[n])))) == [1, 2]
+
+
+def test_pillows_switch_for_truncated_images_holds_in_workers():
+    script = """
+    import io, numpy as np, stoker
+    from PIL import Image, ImageFile
+    Image.effect_noise((64, 64), 99).save(file := io.BytesIO(), "JPEG")
+    cut, ImageFile.LOAD_TRUNCATED_IMAGES = file.getvalue()[:-500], True
+    print(*stoker.range(1).map(lambda n: np.asarray(Image.open(io.BytesIO(cut))).shape, seed_globals=True))
+    """
+    result = run_script(script)
+    assert result.stdout == "(64, 64)\n", result.stderr
+
+
 def test_a_worker_that_is_killed_while_idle_is_replaced():
     with in_workers(stoker.range(20).map(lambda n: (n, os.getpid()))) as loader:
         killed = {pid for _, pid in loader}

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from typing import Any
-
-from tqdm.auto import tqdm
 
 from stoker.loader.iterator import Pass
 from stoker.runtime.chunk import ENDLESS
+
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "IProgress not found")  # A notebook without widgets gets a bar of text.
+    from tqdm.auto import tqdm
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]

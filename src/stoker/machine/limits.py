@@ -54,6 +54,16 @@ def resident_bytes(process: int) -> int:
     return 1024 * _field(f"/proc/{process}/status", "RssAnon:")
 
 
+def maps_of_deleted_files() -> list[range]:
+    """Their addresses in this process, where the system says."""
+    try:
+        with open("/proc/self/maps", "rb") as file:
+            spans = [line.split()[0].split(b"-") for line in file if line.endswith(b" (deleted)\n")]
+    except OSError:
+        return []
+    return [range(int(start, 16), int(stop, 16)) for start, stop in spans]
+
+
 def _memory_limit(folder: str) -> int | None:
     limit = _words(f"{folder}/memory.max") or _words(f"{folder}/memory.limit_in_bytes")
     return int(limit[0]) if limit and limit[0].isdigit() else None

@@ -17,7 +17,7 @@ _SAMPLE = 64
 
 class Findings(NamedTuple):
     picklable: bool
-    least_bytes: int  # of its long lists, dicts and sets
+    least_bytes: int  # of its long containers and strided arrays
 
 
 def probe(subject: Any) -> Findings:
@@ -48,10 +48,20 @@ class _Sampling(cloudpickle.Pickler):  # type: ignore[misc]
         if kind in (str, bytes, bytearray):
             return [] if len(value) >= _SAMPLED_FROM else None
         if issubclass(kind, np.ndarray):
-            return self._sample(value, value.flat, value.size) if value.dtype == object else []
+            return self._sample(value, value.flat, value.size) if value.dtype == object else self._array(value)
         if kind in (list, tuple, set, frozenset, dict) and len(value) >= _SAMPLED_FROM:
             return self._sample(value, value.values() if kind is dict else value, len(value))
         return [] if nests.is_tensor(value) else None
+
+    def _array(self, array: Any) -> list[Any]:
+        """Pickling copies one with gaps in it. A worker maps a file for itself."""
+        whole = array
+        while isinstance(whole.base, np.ndarray):
+            whole = whole.base
+        if not array.flags.forc and not isinstance(whole, np.memmap) and id(array) not in self._sampled:
+            self._sampled[id(array)] = array
+            self.size += array.nbytes
+        return []
 
     def _sample(self, whole: Any, items: Any, count: int) -> list[Any]:
         """Items from all over it, and one of each type, since a lone handle can be among them."""

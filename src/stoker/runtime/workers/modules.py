@@ -14,6 +14,12 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 _PLAIN = (bool, int, float, str, type(None), PosixPath)
+# Those of libraries that training scripts often change.
+_LIBRARY_SETTINGS = {
+    "PIL.Image": "MAX_IMAGE_PIXELS",
+    "PIL.ImageFile": "LOAD_TRUNCATED_IMAGES",
+    "PIL.PngImagePlugin": "MAX_TEXT_CHUNK",
+}
 _DEEPEST, _WIDEST, _MOST_SEEN = 12, 1024, 100_000
 
 
@@ -77,6 +83,9 @@ def settings() -> dict[str, Settings]:
         plain = {name: value for name, value in values.items() if _is_plain(value)}
         if plain:
             found[module] = Settings(plain, [name for name in values if name not in plain])
+    for module, name in _LIBRARY_SETTINGS.items():
+        if hasattr(library := sys.modules.get(module), name) and _is_plain(value := getattr(library, name)):
+            found[module] = Settings({name: value}, [])
     return found
 
 

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
+from stoker.machine import limits
 from stoker.runtime import nests, ragged
 from stoker.runtime.chunk import Chunk, Failure
 from stoker.runtime.workers import generators
@@ -144,6 +145,13 @@ class _ToWorker(Pickler):
         self._noted = noted
         self.originals: list[Any] = []
         self.twins: list[Any] = []
+        self._orphans: list[range] | None = None
+
+    def _is_orphaned(self, mapped: ragged.Array) -> bool:
+        """Its file has been replaced, so that its name leads to other data."""
+        if self._orphans is None:
+            self._orphans = limits.maps_of_deleted_files()
+        return any(mapped.ctypes.data in addresses for addresses in self._orphans)
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -155,7 +163,7 @@ class _ToWorker(Pickler):
         if self._noted:
             if (name := generators.global_name(value)) is not None:
                 return generators.global_named, (name,)
-            if kind in (np.ndarray, np.memmap) and (place := _place_in_file(value)):
+            if kind in (np.ndarray, np.memmap) and (place := _place_in_file(value)) and not self._is_orphaned(value):
                 return _mapped, place
             if nests.is_tensor(value) and value.device.type != "cpu":
                 raise TypeError(f"it holds a tensor on {value.device}")
@@ -219,9 +227,12 @@ def _place_in_file(array: ragged.Array) -> tuple[Any, ...] | None:
         return None
     start = array.ctypes.data - whole.ctypes.data
     view = (array.shape, array.dtype, start, array.strides, type(array))
-    return os.fspath(whole.filename), "r" if whole.mode == "r" else "r+", whole.offset, whole.nbytes, view
+    path = os.fspath(whole.filename)
+    return path, os.stat(path).st_ino, "r" if whole.mode == "r" else "r+", whole.offset, whole.nbytes, view
 
 
-def _mapped(path: str, mode: Any, offset: int, size: int, view: tuple[Any, ...]) -> Any:
+def _mapped(path: str, inode: int, mode: Any, offset: int, size: int, view: tuple[Any, ...]) -> Any:
+    if os.stat(path).st_ino != inode:
+        raise OSError(f"{path} has been replaced since it was mapped")
     shape, dtype, start, strides, kind = view
     return np.ndarray(shape, dtype, np.memmap(path, np.uint8, mode, offset, (size,)), start, strides).view(kind)

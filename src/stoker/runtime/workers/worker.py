@@ -220,7 +220,9 @@ def main(parent: int, link: int, shared: int) -> None:
     with contextlib.suppress(EOFError, ConnectionError):
         while arrivals.poll(1000 * IDLE_SECONDS):
             order, *parts = channel.receive(allocator(worker.pool), lambda: None)
-            channel.send(worker.answer(pickle.loads(order), parts), lambda: None)
-            del parts
+            reply = worker.answer(pickle.loads(order), parts)
+            del parts  # Before the parent measures what a job takes.
+            channel.send(reply, lambda: None)
+            del reply
             worker.tidy()
     os._exit(0)  # Threads that the user's code has started must not keep it alive.
