@@ -72,6 +72,18 @@ def test_generators_that_workers_get_as_copies_draw_apart(tmp_path):
     assert run_script(script, cwd=tmp_path).stdout == "600\n"
 
 
+def test_a_module_that_the_function_imports_does_not_seed_every_workers_first_draws(tmp_path):
+    (tmp_path / "helper.py").write_text("import random\nrandom.seed(0)\nown = random.Random(0)")
+    script = """
+    import random, stoker
+    def draw(n):
+        import helper
+        return random.random(), helper.own.random()
+    print(random.Random(0).random() in next(iter(stoker.range(1).map(draw).loader(executor="processes"))))
+    """
+    assert run_script(script, cwd=tmp_path).stdout == "False\n"
+
+
 def test_generators_inside_a_modules_objects_classes_and_defaults_draw_apart(tmp_path):
     (tmp_path / "helper.py").write_text(
         textwrap.dedent("""

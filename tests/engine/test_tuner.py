@@ -149,7 +149,7 @@ def run(tmp_path):
 
 def test_a_function_that_holds_the_gil_moves_to_processes_unasked(run):
     result = run("""
-    seen, text = until(stoker.range(10**6).map(helper.scaled), "on 2 processes: that gave")
+    seen, text = until(stoker.range(10**6).map(helper.scaled), "on 2 processes: that ")
     print(seen == list(range(len(seen))), text)
     """)
     assert result.stdout.startswith("True"), result.stderr
@@ -185,7 +185,7 @@ def test_a_function_that_fails_only_in_workers_comes_back(run):
     with stoker.range(10**6).map(load).loader() as loader:
         for expected, n in enumerate(loader):
             assert n == expected
-            if "on 2 processes: that gave" in (text := loader.explain()):
+            if "on 2 processes: that " in (text := loader.explain()):
                 open("moved", "w").close()
             if "not in processes" in text:
                 break

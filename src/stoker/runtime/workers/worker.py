@@ -99,7 +99,7 @@ class _Worker:
         self._in_modules = generators.Copies()
         self._adopter = modules.Adopter()
         self._adopted = (b"", 0, False)  # for which job, with how many modules, and whether bare
-        self._imported = 0
+        self._imported = self._own = 0  # modules, and the user's among them
         self._last = b""
         self._freeze_due = False
         self._collection_due = 0.0
@@ -150,9 +150,9 @@ class _Worker:
             except BaseException as error:
                 return pack_reply(Carrier(error, table), table)
             # What was drawn from a copied generator is the same in other workers, so it is drawn again. And a module
-            # that the task has imported had yet to get its settings.
+            # that the task has imported had yet to get its settings, and to have its seeds undone.
             again = job.copies.reseed_used() | self._in_modules.reseed_used() | self._adopt(name, job, bare)
-            self._look_at_imports()
+            again |= self._look_at_imports()
             if job.settled or not again:
                 break
         self._freeze_due, job.settled = self._freeze_due or not job.settled, True
@@ -176,12 +176,14 @@ class _Worker:
             surroundings.adopt()
         self._surroundings = surroundings
 
-    def _look_at_imports(self) -> None:
-        """A new module may have seeded the global generators, or made its own."""
-        if len(sys.modules) != self._imported:
-            self._imported = len(sys.modules)
-            generators.reseed_globals()
-            self._in_modules.watch(modules.held(generators.kinds()))
+    def _look_at_imports(self) -> bool:
+        """A new module may have seeded the global generators, or made its own. Returns whether one is the user's."""
+        if len(sys.modules) == self._imported:
+            return False
+        self._imported, before, self._own = len(sys.modules), self._own, len(dict(modules.users_own()))
+        generators.reseed_globals()
+        self._in_modules.watch(modules.held(generators.kinds()))
+        return self._own > before
 
     def tidy(self) -> None:
         """Collects between tasks, where little is alive, so that cycles which hold large arrays do not pile up."""
