@@ -1,15 +1,19 @@
-"""Files that get an index once it is needed. Datasets made from one source share it."""
+"""Files that get an index once it is needed, and the base of their sources. Datasets made from one source share it."""
 
 from __future__ import annotations
 
+import dataclasses
 import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
+from stoker.formats.streams import FileStream
 from stoker.formats.tfrecord.index import RecordIndex
-from stoker.plan.node import Scope
+from stoker.plan.node import Node, Scope
+from stoker.runtime.frozen import frozen
 from stoker.runtime.lifetime import Lifetime
+from stoker.runtime.shares import Share
 from stoker.storage.files import Files, Version
 
 Index = TypeVar("Index", bound=RecordIndex)
@@ -44,3 +48,41 @@ class IndexedFiles(Files, Generic[Index]):
         with self._lock:
             self._index = self._index or self.kind(self, self._folder, *how)
             return self._index
+
+
+@frozen
+class IndexableStream(FileStream):
+    """It is streamed, with no scan, unless the pipeline asks for random access or `index=` is given."""
+
+    files: IndexedFiles[Any]
+    uses_index: bool = dataclasses.field(compare=False, kw_only=True)
+
+    more_splits = "Write more files, or pass index= or shuffle() to split by position."
+
+    def compression(self, files: Any, number: int) -> str | None:
+        raise NotImplementedError
+
+    def length(self) -> int | None:
+        return self.files.index().count if self.uses_index else None
+
+    def prepare(self, scope: Scope) -> None:
+        if self.uses_index:
+            self.files.prepare(scope)
+
+    def obstacle(self) -> str | None:
+        # Only the first few files, since each costs a read. Building the index checks the others.
+        files = self.files.of(self.files.paths[: 0 if self.uses_index else 32], *self.files.options())
+        for number, path in enumerate(files.paths):
+            if method := self.compression(files, number):
+                return f"{path} is compressed with {method}"
+        return None
+
+    @property
+    def gathers(self) -> bool:
+        return self.uses_index and self.mix_seed is None
+
+    def indexed(self) -> Node:
+        return self if self.uses_index else dataclasses.replace(self, uses_index=True)
+
+    def by_split(self, share: Share) -> Node | None:
+        return dataclasses.replace(self, own=share, uses_index=False)

@@ -20,7 +20,7 @@ MOST_LANES = 16
 OpenSplit = Callable[[int, State | None, bool], Cursor]
 
 
-class _Work(NamedTuple):
+class Assignment(NamedTuple):
     """What one rank streams."""
 
     starts: dict[int, State | None]  # by split
@@ -31,9 +31,9 @@ class _Work(NamedTuple):
         return {"splits": numbers.encode(sorted(self.starts)), "begun": begun, "shared": self.shared}
 
     @staticmethod
-    def of(saved: State) -> _Work:
+    def of(saved: State) -> Assignment:
         starts: dict[int, State | None] = dict.fromkeys(numbers.decode(saved["splits"]).tolist())
-        return _Work(starts | dict(saved["begun"]), saved["shared"])
+        return Assignment(starts | dict(saved["begun"]), saved["shared"])
 
 
 @frozen
@@ -45,34 +45,34 @@ class Splits:
 
     def open(self, open_split: OpenSplit, share: Share | None, state: State | None) -> Cursor:
         if share is None:
-            return self._read(_Work(dict.fromkeys(range(len(self.by_name)))), open_split, state)
+            return self._read(Assignment(dict.fromkeys(range(len(self.by_name)))), open_split, state)
         dealt = state and state["work"]
-        work = _Work.of(dealt) if dealt else self._deal(self._everything(), share.world)[share.rank]
+        work = Assignment.of(dealt) if dealt else self.assign(self._everything(), share.world)[share.rank]
         inner = state and state["input"]
         read = functools.partial(self._read, work, open_split)
         # A state names only work that was dealt on resuming. That of a fresh pass can be worked out again.
         return Labelled(Striding(read, share, inner) if work.shared else read(inner), work=dealt)
 
     def reshare(self, states: Sequence[State | None], share: Share) -> Dealt:
-        first = self._deal(self._everything(), len(states))
+        first = self.assign(self._everything(), len(states))
         left: dict[int, State | None] = {}
         for rank, (state, inner) in enumerate(zip(states, inputs_of(states), strict=True)):
             if state != DONE:
-                work = _Work.of(state["work"]) if state and state["work"] else first[rank]
+                work = Assignment.of(state["work"]) if state and state["work"] else first[rank]
                 if work.shared:
                     return Dealt({"work": work.saved(), "input": Striding.reshare(inputs_of(states), share).state})
                 left |= self._unfinished(work, inner)
-        return Dealt({"work": self._deal(left, share.world)[share.rank].saved(), "input": None})
+        return Dealt({"work": self.assign(left, share.world)[share.rank].saved(), "input": None})
 
     def _everything(self) -> dict[int, State | None]:
         return dict.fromkeys(self.by_name)
 
-    def _deal(self, starts: dict[int, State | None], world: int) -> list[_Work]:
+    def assign(self, starts: dict[int, State | None], world: int) -> list[Assignment]:
         """Gives each split to the rank with the fewest bytes so far."""
         sizes = {split: size for split in self._ordered(list(starts)) if (size := self.size_left(split, starts[split]))}
         if len(sizes) < world:
-            return [_Work({split: starts[split] for split in sizes}, shared=True)] * world
-        works, loads = [_Work({}) for _ in range(world)], [(0, rank) for rank in range(world)]
+            return [Assignment({split: starts[split] for split in sizes}, shared=True)] * world
+        works, loads = [Assignment({}) for _ in range(world)], [(0, rank) for rank in range(world)]
         for split, size in sizes.items():
             load, rank = loads[0]
             works[rank].starts[split] = starts[split]
@@ -87,7 +87,7 @@ class Splits:
         _native.permute(tags, len(splits), _native.mix(key, -2), reshuffle)
         return [splits[place] for place in tags[:, ORDINAL].tolist()]
 
-    def _lanes(self, work: _Work) -> list[list[int]]:
+    def _lanes(self, work: Assignment) -> list[list[int]]:
         """For a shuffle, splits come in random order, and a row from each of several in turn."""
         order = self._ordered(
             [split for split in self.by_name if split in work.starts] if work.shared else sorted(work.starts)
@@ -99,7 +99,7 @@ class Splits:
         count = -(-len(order) // splits_per_lane)
         return [order[lane::count] for lane in range(count)]
 
-    def _read(self, work: _Work, open_split: OpenSplit, state: State | None) -> Cursor:
+    def _read(self, work: Assignment, open_split: OpenSplit, state: State | None) -> Cursor:
         lanes = self._lanes(work)
 
         def open_lane(lane: int, state: State | None) -> Cursor:
@@ -113,7 +113,7 @@ class Splits:
 
         return open_lane(0, state) if len(lanes) == 1 else RoundRobin(open_lane, len(lanes), state)
 
-    def _unfinished(self, work: _Work, state: State | None) -> dict[int, State | None]:
+    def _unfinished(self, work: Assignment, state: State | None) -> dict[int, State | None]:
         if state is None:
             return work.starts
         lanes = self._lanes(work)

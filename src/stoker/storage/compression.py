@@ -16,8 +16,9 @@ Read = Callable[[int, int], bytes]  # takes an offset and a size, and comes back
 
 SIGNATURE_BYTES = 10
 WINDOW_BITS = {"gzip": 31, "zlib": 15}
-_READ_BYTES = 256 << 10
-_PIECE_BYTES = 1 << 20
+# Small, since a shuffle has many files open at once.
+_READ_BYTES = 64 << 10
+_PIECE_BYTES = 128 << 10
 # A library's reader drops the piece in which it meets damage, so these are smaller, and of one size.
 _LIBRARY_PIECE_BYTES = 64 << 10
 _SIGNATURES = {

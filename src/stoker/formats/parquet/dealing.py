@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stoker.formats.splits import Splits, _Work
+from stoker.formats.splits import Assignment, Splits
 from stoker.runtime.chunk import State
 from stoker.runtime.frozen import frozen
 from stoker.runtime.ragged import Array
@@ -26,19 +26,19 @@ class CountedSplits(Splits):
         """`reshare`, with the rows that each new rank gets."""
         whole = self.reshare(states, Share(0, 1)).state
         assert whole
-        left = _Work.of(whole["work"])
+        left = Assignment.of(whole["work"])
         if not whole["input"]:
             return self.reshare(states, share)._replace(counts=self._counts(left.starts, share.world))
         strided = Striding.reshare(inputs_of(states), share, self._rows(left.starts))
         return Dealt(whole | {"input": strided.state}, strided.counts)
 
-    def _deal(self, starts: dict[int, State | None], world: int) -> list[_Work]:
+    def assign(self, starts: dict[int, State | None], world: int) -> list[Assignment]:
         """Largest first, so a shuffle decides only between splits of one size. That also leaves the least over."""
         order = sorted(self._ordered(list(starts)), key=lambda split: -self.size_left(split, starts[split]))
-        return Splits._deal(dataclasses.replace(self, mix_seed=None), {split: starts[split] for split in order}, world)
+        return Splits.assign(dataclasses.replace(self, mix_seed=None), {split: starts[split] for split in order}, world)
 
     def _counts(self, starts: dict[int, State | None], world: int) -> Array:
-        works = self._deal(starts, world)
+        works = self.assign(starts, world)
         if works[0].shared:
             return Share(0, world).counts(self._rows(starts))
         return np.array([self._rows(work.starts) for work in works])

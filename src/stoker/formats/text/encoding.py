@@ -1,4 +1,4 @@
-"""Turns bytes into text. This is the one place where an encoding is detected, and chardet does it."""
+"""The one place where the encoding of a streamed file is detected. chardet does it."""
 
 from __future__ import annotations
 
@@ -23,20 +23,3 @@ def detect_encoding(data: bytes, name: str) -> str:
             name,
         )
     return codecs.lookup(found).name
-
-
-def decode_text(data: bytes, name: str, encoding: str | None = None) -> str:
-    """The text of a whole file, less any byte-order mark.
-
-    >>> decode_text(b"caf\\xe9", "menu.txt")
-    'café'
-    """
-    encoding = encoding or detect_encoding(data, name)
-    try:
-        return data.decode(encoding).removeprefix("\ufeff")
-    except UnicodeDecodeError as error:
-        raise DataError(
-            f"{name}, byte {error.start}: is not {encoding} text ({error.reason}). Name its encoding with encoding=.",
-            name,
-            offset=error.start,
-        ) from None

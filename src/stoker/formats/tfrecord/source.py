@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from stoker.errors import PipelineError
-from stoker.formats.indexed_files import IndexedFiles
-from stoker.formats.streams import FileStream
+from stoker.formats.indexed_files import IndexableStream, IndexedFiles
 from stoker.formats.tfrecord.features import columns_of
 from stoker.formats.tfrecord.files import RecordFiles
 from stoker.formats.tfrecord.framing import bytes_left, open_frames
@@ -22,7 +21,6 @@ from stoker.runtime.cursor import Cursor, Wanted
 from stoker.runtime.frozen import frozen
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context
-from stoker.runtime.shares import Share
 from stoker.storage.paths import Path, refuse_url
 
 
@@ -31,14 +29,12 @@ class _Data(IndexedFiles[RecordIndex], RecordFiles):
 
 
 @frozen
-class TFRecords(FileStream):
+class TFRecords(IndexableStream):
     files: _Data
     parser: Parser
-    uses_index: bool = dataclasses.field(compare=False)
 
     call = "read_tfrecord"
     row_name = "record"
-    more_splits = "Write more files, or pass index= or shuffle() to split by position."
 
     @staticmethod
     def of(paths: list[str], features: Mapping[str, Any] | None, parse: bool, index: Path | None) -> TFRecords:
@@ -50,34 +46,12 @@ class TFRecords(FileStream):
             index = os.path.abspath(os.path.expanduser(index))
         return TFRecords((), _Data.of(paths, index), parser=parser, uses_index=index is not None)
 
-    def length(self) -> int | None:
-        return self.files.index().count if self.uses_index else None
-
-    def prepare(self, scope: Scope) -> None:
-        if self.uses_index:
-            self.files.prepare(scope)
-
-    def obstacle(self) -> str | None:
-        # Only the first few files, since each costs a read. Building the index checks the others.
-        files = RecordFiles.of(self.files.paths[: 0 if self.uses_index else 32])
-        for number, path in enumerate(files.paths):
-            if compression := files.compression(number):
-                return f"{path} is compressed with {compression}"
-        return None
-
-    @property
-    def gathers(self) -> bool:
-        return self.uses_index and self.mix_seed is None
+    def compression(self, files: _Data, number: int) -> str | None:
+        return files.compression(number)
 
     @property
     def python(self) -> bool:
         return not self.parser.gives_columns
-
-    def indexed(self) -> Node:
-        return self if self.uses_index else dataclasses.replace(self, uses_index=True)
-
-    def by_split(self, share: Share) -> Node | None:
-        return dataclasses.replace(self, own=share, uses_index=False)
 
     def open_split(self, split: int, state: State | None, scope: Scope, strided: bool) -> Cursor:
         guess = not scope.careful and not strided

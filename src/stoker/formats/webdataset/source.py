@@ -2,55 +2,36 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
 from stoker.errors import StorageError
-from stoker.formats.streams import FileStream
+from stoker.formats.indexed_files import IndexableStream
 from stoker.formats.webdataset.decoding import Decoder, damaged
 from stoker.formats.webdataset.index import Archives
 from stoker.formats.webdataset.samples import END, Sample, compression_of, samples
 from stoker.operators.calling import call_each
-from stoker.plan.node import Node, Scope
+from stoker.plan.node import Scope
 from stoker.plan.step import Step
 from stoker.runtime.chunk import ORDINAL, Chunk, Failure, Rows, State, new_tags
 from stoker.runtime.cursor import Cursor
 from stoker.runtime.frozen import frozen
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context
-from stoker.runtime.shares import Share
 from stoker.storage.files import Files
 
 
 @frozen
-class WebDataset(FileStream):
+class WebDataset(IndexableStream):
     files: Archives
     decoder: Decoder
-    uses_index: bool = dataclasses.field(compare=False)
 
     call = "read_webdataset"
     row_name = "sample"
     more_splits = "Write more archives, or pass index= or shuffle() to split by position."
 
-    def length(self) -> int | None:
-        return self.files.index().count if self.uses_index else None
-
-    def prepare(self, scope: Scope) -> None:
-        if self.uses_index:
-            self.files.prepare(scope)
-
-    def obstacle(self) -> str | None:
-        # Only the first few files, since each costs a read. Building the index checks the others.
-        files = Files.of(self.files.paths[: 0 if self.uses_index else 32])
-        for number, path in enumerate(files.paths):
-            if method := compression_of(files, number):
-                return f"{path} is compressed with {method}"
-        return None
-
-    @property
-    def gathers(self) -> bool:
-        return self.uses_index and self.mix_seed is None
+    def compression(self, files: Archives, number: int) -> str | None:
+        return compression_of(files, number)
 
     @property
     def python(self) -> bool:
@@ -59,12 +40,6 @@ class WebDataset(FileStream):
     @property
     def movable(self) -> bool:
         return True
-
-    def indexed(self) -> Node:
-        return self if self.uses_index else dataclasses.replace(self, uses_index=True)
-
-    def by_split(self, share: Share) -> Node | None:
-        return dataclasses.replace(self, own=share, uses_index=False)
 
     def open_split(self, split: int, state: State | None, scope: Scope, strided: bool) -> Cursor:
         return _Samples(self.files, split, state or {"sample": 0, "offset": 0}, scope)
