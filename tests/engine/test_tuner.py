@@ -29,7 +29,7 @@ class Machine:
     def waited_seconds(self):
         return self.waited
 
-    def run(self, seconds, *, gil=0.0, free=0.0, sleep=0.0, wanted=float("inf"), eager=False):
+    def run(self, seconds, *, gil=0.0, free=0.0, sleep=0.0, row_bytes=100, wanted=float("inf"), eager=False):
         """A row takes `gil` seconds with the GIL, `free` without it, and `sleep` waiting. Returns the usual choice.
 
         An `eager` consumer needs the GIL all through its step, and so stands still while a thread has it.
@@ -49,7 +49,7 @@ class Machine:
             self.waited += elapsed * (1 - rate / asked)
             tuner.blocked_seconds += elapsed * (1 - rate / most)
             taken = rows * (width / most if rate == most else cpu + sleep)
-            tuner.observe(Cost(rows, 100 * rows, taken, rows * cpu, 0, choice.processes))
+            tuner.observe(Cost(rows, row_bytes * rows, taken, rows * cpu, 0, choice.processes))
             spent[choice] = spent.get(choice, 0) + elapsed
         return max(spent, key=spent.get)
 
@@ -106,6 +106,10 @@ def test_a_step_that_gains_nothing_is_undone(monkeypatch):
     machine.tuner.refuse("it holds a file", one_thread=False)
     assert machine.run(20, gil=0.005) == Choice(1)
     assert machine.tuner.why == "2 threads gained nothing"
+
+
+def test_it_starts_only_as_many_threads_as_the_budget_holds_rows_for(monkeypatch):
+    assert Machine(monkeypatch, budget=90_000_000).run(10, gil=1e-5, sleep=0.01, row_bytes=3_900_000) == Choice(5)
 
 
 def test_it_starts_only_as_many_workers_as_the_budget_holds(monkeypatch):
