@@ -108,8 +108,8 @@ def test_a_step_that_gains_nothing_is_undone(monkeypatch):
     assert machine.tuner.why == "2 threads gained nothing"
 
 
-def test_it_starts_only_as_many_threads_as_the_budget_holds_rows_for(monkeypatch):
-    assert Machine(monkeypatch, budget=90_000_000).run(10, gil=1e-5, sleep=0.01, row_bytes=3_900_000) == Choice(5)
+def test_it_starts_only_as_many_threads_as_the_budget_holds_chunks_for(monkeypatch):
+    assert Machine(monkeypatch, budget=180_000_000).run(10, gil=1e-5, sleep=0.01, row_bytes=3_900_000) == Choice(5)
 
 
 def test_it_starts_only_as_many_workers_as_the_budget_holds(monkeypatch):

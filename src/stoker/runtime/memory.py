@@ -129,8 +129,8 @@ class Account:
 
 
 class Sweeper:
-    """For a buffer of objects. glibc keeps what they free in the arena of the thread that made each, where other
-    threads cannot use it, so the process would grow to a buffer's worth for each. This hands that back."""
+    """For a flow of objects. glibc keeps what they free in the arena of the thread that made each, where other
+    threads cannot use it, so the process would grow by all that is held, once for each. This hands that back."""
 
     def __init__(self) -> None:
         self._passed = math.inf  # bytes, since the last sweep

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from typing import NamedTuple
 
-from stoker.runtime.memory import Ledger
+from stoker.runtime.memory import Ledger, Sweeper
 
 # Long enough to dwarf the cost of handing a chunk over, short enough to share work out and to stop promptly.
 _THREAD_SECONDS = 0.003
@@ -56,6 +56,7 @@ class Pace:
         self._fixed = fixed_rows is not None
         self._costs: deque[float] = deque(maxlen=3)
         self._stall = 0.0
+        self._sweeper = Sweeper() if python and ledger.strict else None
         self._remote = False
 
     def rows_after(self, fed: int) -> int:
@@ -78,6 +79,8 @@ class Pace:
     def observe(self, cost: Cost, *, crowded: bool, surprised: bool) -> None:
         """`crowded`: the stage has more threads than there are cores. `surprised`: the task stopped early."""
         rows = cost.rows
+        if self._sweeper:
+            self._sweeper.passed(cost.size, self._ledger.budget)
         if surprised:
             self._costs.clear()
         self._costs.append((cost.seconds - cost.stalled_seconds if self._python else cost.cpu_seconds) / rows)

@@ -70,6 +70,7 @@ class Placement:
         self._isolated = isolated  # it must not run on a thread of this process
         self.has_own_thread = True  # even at a width of 0, since its reader is the consumer
         self.drained_in: Lifetime | None = None  # the latest pass in which it has read all its input
+        self._moved = False
         self._asked = tuner.choice.processes
         self._engagement: _Engagement | None = None
         self._engaging, self._hiring = threading.RLock(), threading.Lock()
@@ -165,8 +166,9 @@ class Placement:
                 choice = self.tuner.choice
                 self.tuner.limit(engagement.remote.afford(max(choice.width * choice.processes, self.tuner.hiring, 1)))
                 if not engagement.rehearsed:
-                    rehearse(self._task, engagement.remote, chunk, context)
-                    engagement.rehearsed = True
+                    # Later passes look again, for a setting that has changed, but no worker should idle for long.
+                    rehearse(self._task, engagement.remote, chunk.take(slice(1)) if self._moved else chunk, context)
+                    engagement.rehearsed = self._moved = True
                     self.tuner.restart()
             except Unfit as unfit:  # Before another thread tries the same.
                 if not self._isolated:

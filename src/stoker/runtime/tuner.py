@@ -28,7 +28,7 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 120.0
 # Python code that takes less for a row is not worth a thread of its own, let alone sending to a process.
 _CHEAP_ROW_SECONDS = 5e-6
 _SENDING_SECONDS_PER_BYTE = 1e-9
-_COPIES_PER_THREAD = 3  # of a row: a decoder's temporaries, which stay in the thread's arena, beside the result
+_COPIES_PER_THREAD = 3  # its input, its result, and temporaries that stay in its arena
 _LEAST_DEPTH, _MOST_DEEPENING = 3, 8
 _DEEPENED_BYTES = 32 << 20  # A queue is not made deeper than its threads need if it would hold more.
 # Workers take about this long to start, so they are started once as much time has been lost for want of them.
@@ -271,7 +271,9 @@ class Tuner:
             computing = max(review.cores / max(review.working, 1e-9), 1e-6)
             full = computing > 0.25 and review.process_cores > 0.85 * bounds.cores
             most = bounds.cores if full else max(bounds.cores, int(bounds.cores / computing))
-            fitting = int(self._crew.room() / (_COPIES_PER_THREAD * review.row_bytes + 1))
+            room = self._crew.room() / _COPIES_PER_THREAD
+            # Every stage may do the same, so whole chunks get only half.
+            fitting = int(min(room / (review.row_bytes + 1), max(room / (2 * review.chunk_bytes + 1), 2)))
             width = min(self._step(choice.width, self._threads, review), most, fitting, bounds.most_threads)
             if width > choice.width:
                 self._try(Choice(width), review)
