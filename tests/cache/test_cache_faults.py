@@ -21,7 +21,7 @@ from cache_kit import (
 from processes import eventually, run_script, start_script
 
 import stoker
-from stoker.operators.cache import disk
+from stoker.operators.cache import disk, filling
 
 SOURCES = {
     "positions": "stoker.range(400)",
@@ -137,13 +137,16 @@ def test_a_paused_pass_holds_up_no_other(kind, order, tmp_path):
         assert seen + list(paused) == squares(200)
 
 
-def test_closing_a_loader_ends_its_wait_for_another_filler(tmp_path):
-    started, go = threading.Event(), threading.Event()
+def test_closing_a_loader_ends_its_wait_for_another_filler(tmp_path, monkeypatch):
+    # Bare locks, since the flag of an Event would be part of the key, and give the second loader another cache.
+    started, go, waiting, poll = threading.Lock(), threading.Lock(), threading.Event(), filling._wait
+    started.acquire(), go.acquire()
+    monkeypatch.setattr(filling, "_wait", lambda scope: (waiting.set(), poll(scope)))
 
     class Slow(Calls):
         def __call__(self, n):
-            started.set()
-            go.wait()
+            if n == 0:
+                started.release(), go.acquire()
             return n
 
     def dataset():
@@ -152,7 +155,7 @@ def test_closing_a_loader_ends_its_wait_for_another_filler(tmp_path):
     rows, errors = [], []
     filler = threading.Thread(target=lambda: rows.extend(dataset()))
     filler.start()
-    started.wait()
+    started.acquire()
     loader = dataset().loader(executor="inline")
     passing = iter(loader)
 
@@ -164,12 +167,12 @@ def test_closing_a_loader_ends_its_wait_for_another_filler(tmp_path):
 
     waiter = threading.Thread(target=wait)
     waiter.start()
-    assert eventually(passing._advancing.locked)
-    loader.close()
     try:
+        assert waiting.wait(30)
+        loader.close()
         assert eventually(lambda: errors)
     finally:
-        go.set()
+        go.release()
         filler.join()
         waiter.join()
     assert sorted(rows) == list(range(5))
