@@ -77,7 +77,7 @@ def _placement(stage: Stage, resources: Resources) -> Iterator[str]:
     if pace.row_bytes:
         words.append(f"{pace.rows} rows a chunk, {pace.why}")
     if pace.row_bytes and not inline and not stage.overrides.ahead:
-        uneven = ", since its rate is uneven" * (tuner.depth > max(2 * tuner.choice.width, 3))
+        uneven = ", since its rate is uneven" * (tuner.depth > tuner.least_depth)
         words.append(f"up to {tuner.depth} chunks ahead{uneven}")
     if words:
         yield "; ".join(words)

@@ -140,9 +140,14 @@ class Tuner:
         self.restart()
 
     @property
+    def least_depth(self) -> int:
+        """What its width needs, before any deepening."""
+        return max(2 * self.choice.width, _LEAST_DEPTH)
+
+    @property
     def depth(self) -> int:
         """The most chunks that it may have in flight."""
-        least = max(2 * self.choice.width, _LEAST_DEPTH)
+        least = self.least_depth
         if self.deepening == 1 or not self._latest:
             return least * self.deepening
         fitting = max(int(_DEEPENED_BYTES / (self._latest.chunk_bytes + 1)), 2 * _LEAST_DEPTH)
