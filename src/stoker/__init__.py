@@ -1,5 +1,8 @@
 """Stoker keeps accelerators fed: it reads training data where it lies and hands batches to any framework."""
 
+import importlib
+from typing import Any
+
 from stoker.dataset import Dataset
 from stoker.errors import BudgetError, DataError, PipelineError, StateError, StokerError, StorageError, WorkerError
 from stoker.formats.tfrecord.features import Fixed, Ragged, Raw, Steps
@@ -53,3 +56,14 @@ __all__ = [
     "register_loader",
     "write_tfrecord",
 ]
+
+# Imported on first use, since most programs never need them.
+_LATER = {"bind_cpus": "machine.binding", "read_image_folder": "sources.images", "watch": "diagnose.watch"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "transforms":
+        return importlib.import_module("stoker.transforms")
+    if name in _LATER:
+        return getattr(importlib.import_module(f"stoker.{_LATER[name]}"), name)
+    raise AttributeError(f"module 'stoker' has no attribute {name!r}")

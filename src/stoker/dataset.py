@@ -352,6 +352,26 @@ class Dataset:
         epochs = next((node.epochs for node in self._node.walk() if node.epochs), Epochs())
         return one_pass(self._node, Settings(), epochs)
 
+    # Frameworks. Each takes the options of `loader`, and its result has that loader as `.loader`.
+
+    def to_keras(self, x: Any = None, y: Any = None, **options: Any) -> Any:
+        """What `fit`, `evaluate` and `predict` take. `x` and `y` pick the inputs and the targets from each batch."""
+        from stoker.interop.keras import to_keras
+
+        return to_keras(self._node, self.loader(**options), x, y)
+
+    def to_torch(self, **options: Any) -> Any:
+        """An `IterableDataset` of tensors. It is right inside a DataLoader with workers too, epoch after epoch."""
+        from stoker.interop.torch import to_torch
+
+        return to_torch(self._node, self.loader(**options))
+
+    def to_tensorflow(self, **options: Any) -> Any:
+        """A `tf.data.Dataset` whose signature is inferred. Each pass over it is the next epoch."""
+        from stoker.interop.tensorflow import to_tensorflow
+
+        return to_tensorflow(self._node, self.loader(**options))
+
     # Looking
 
     def __len__(self) -> int:

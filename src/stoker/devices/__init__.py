@@ -1,0 +1,1 @@
+"""Delivers batches to accelerators, and runs the tail of a pipeline there."""

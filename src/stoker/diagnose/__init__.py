@@ -1,0 +1,1 @@
+"""Says whether input is the bottleneck, where, and what to do."""

@@ -1,0 +1,1 @@
+"""Transforms of images and labels, to pass to `map`."""
