@@ -2,65 +2,146 @@
 
 from __future__ import annotations
 
-import dataclasses
+import os
 import threading
+import weakref
+from collections import Counter, deque
 from collections.abc import Callable
 from time import perf_counter, thread_time
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from stoker._native import gil_wait_seconds
 from stoker.runtime.chunk import Chunk
 
 Result = TypeVar("Result", Chunk, Chunk | None)
+# The file, the line and the function of each call, from the outermost.
+Stack: TypeAlias = tuple[tuple[str, int, str], ...]
+# A start, an end, a thread and a number of rows.
+Span: TypeAlias = tuple[float, float, str, int]
+
+MOST_SPANS = 512
+_MOST_STACKS = 2000
+_WEIGHED_EVERY = 16  # chunks
 
 
-class _Nested(threading.local):
-    """The time that this thread has spent in meters inside the current one."""
+class Activity:
+    """What one thread is doing."""
 
-    seconds = 0.0
-    cpu_seconds = 0.0
+    __slots__ = ("__weakref__", "cpu_seconds", "gil_seconds", "meter", "name", "seconds")
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.meter: Meter | None = None  # the innermost that is running
+        self.seconds = self.cpu_seconds = self.gil_seconds = 0.0  # that its meters have claimed
 
 
-_nested = _Nested()
+activities: weakref.WeakValueDictionary[int, Activity] = weakref.WeakValueDictionary()  # by thread
 
 
-@dataclasses.dataclass
-class Meter:
-    """One operator's own cost, without that of the operators which it pulls from."""
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.activity = activities[threading.get_ident()] = Activity(f"thread {threading.get_native_id()}")
 
+
+_local = _Local()
+
+
+def waited_for_storage(seconds: float, size: int, requests: int = 0) -> None:
+    """Counts towards the meter that is running on this thread, if any. Call it on the thread that waited."""
+    if meter := _local.activity.meter:
+        with meter._lock:
+            meter.storage_seconds += seconds
+            meter.storage_bytes += size
+            meter.requests += requests
+
+
+class Totals(NamedTuple):
     chunks: int = 0
     rows: int = 0
     failures: int = 0
     seconds: float = 0.0
     cpu_seconds: float = 0.0
-    _lock: threading.Lock = dataclasses.field(default_factory=threading.Lock, repr=False)
+    gil_seconds: float = 0.0  # waiting to get it back after a native call
+    storage_seconds: float = 0.0
+    storage_bytes: int = 0
+    requests: int = 0
+    weighed_rows: int = 0  # Only some chunks are weighed.
+    weighed_bytes: int = 0
+    remote_seconds: float = 0.0  # the part of `seconds` that was spent in workers
+    remote_cpu_seconds: float = 0.0
+
+    def since(self, earlier: Totals) -> Totals:
+        return Totals._make(now - then for now, then in zip(self, earlier, strict=True))
+
+
+class Meter:
+    """One operator's own cost, without that of the operators which it pulls from. See `Totals` for its fields."""
+
+    def __init__(self) -> None:
+        self.chunks = self.rows = self.failures = self.storage_bytes = self.requests = 0
+        self.weighed_rows = self.weighed_bytes = 0
+        self.seconds = self.cpu_seconds = self.gil_seconds = self.storage_seconds = 0.0
+        self.remote_seconds = self.remote_cpu_seconds = 0.0
+        self.spans: deque[Span] = deque(maxlen=MOST_SPANS)
+        self.stacks: dict[Stack, int] = {}
+        self._lock = threading.Lock()
 
     def measure(self, call: Callable[..., Result], *arguments: Any) -> Result:
-        nested = _nested
-        inner, inner_cpu = nested.seconds, nested.cpu_seconds
-        start, start_cpu = perf_counter(), thread_time()
-        chunk = call(*arguments)
-        seconds, cpu_seconds = perf_counter() - start, thread_time() - start_cpu
+        activity = _local.activity
+        outer, activity.meter = activity.meter, self
+        # Each clock is read net of what meters have claimed, which leaves out those that run inside this one.
+        began = perf_counter()
+        start, start_cpu = began - activity.seconds, thread_time() - activity.cpu_seconds
+        start_gil = gil_wait_seconds() - activity.gil_seconds
+        try:
+            chunk = call(*arguments)
+        finally:
+            activity.meter = outer
+        cpu_seconds, ended = thread_time() - activity.cpu_seconds - start_cpu, perf_counter()
+        seconds, gil_seconds = ended - activity.seconds - start, gil_wait_seconds() - activity.gil_seconds - start_gil
+        activity.seconds += seconds
+        activity.cpu_seconds += cpu_seconds
+        activity.gil_seconds += gil_seconds
         with self._lock:
-            self.seconds += seconds - (nested.seconds - inner)
-            self.cpu_seconds += cpu_seconds - (nested.cpu_seconds - inner_cpu)
-            if chunk is not None:
-                self.chunks += 1
-                self.rows += len(chunk.tags)
-                self.failures += len(chunk.failures)
-        nested.seconds, nested.cpu_seconds = inner + seconds, inner_cpu + cpu_seconds
-        return chunk
-
-    def totals(self) -> tuple[int, int, int, float, float]:
-        return self.chunks, self.rows, self.failures, self.seconds, self.cpu_seconds
-
-    def add(self, chunks: int, rows: int, failures: int, seconds: float, cpu_seconds: float) -> None:
-        """What a worker has measured."""
-        with self._lock:
-            self.chunks += chunks
-            self.rows += rows
-            self.failures += failures
             self.seconds += seconds
             self.cpu_seconds += cpu_seconds
+            self.gil_seconds += gil_seconds
+            if chunk is not None:
+                rows = len(chunk.tags)
+                if rows and not (self.chunks % _WEIGHED_EVERY and self.weighed_rows):
+                    self.weighed_rows += rows
+                    self.weighed_bytes += chunk.block.nbytes()
+                self.chunks += 1
+                self.rows += rows
+                self.failures += len(chunk.failures)
+                self.spans.append((ended - seconds, ended, activity.name, rows))
+        return chunk
+
+    def sampled(self, stack: Stack, count: int = 1) -> None:
+        with self._lock:
+            if len(self.stacks) >= _MOST_STACKS:
+                self.stacks = dict(Counter(self.stacks).most_common(_MOST_STACKS // 2))
+            self.stacks[stack] = self.stacks.get(stack, 0) + count
+
+    def read(self) -> Totals:
+        """It takes no lock, so that a signal handler may ask for a report."""
+        return Totals._make([getattr(self, name) for name in Totals._fields])
+
+    def totals(self) -> tuple[Any, ...]:
+        """What a worker sends, for `add`. Its times count back from now, since another machine has another clock."""
+        now, name = perf_counter(), f"process {os.getpid()}"
+        spans = [(start - now, end - now, name, rows) for start, end, _, rows in self.spans]
+        return tuple(self.read()), spans, dict(self.stacks)
+
+    def add(self, counts: tuple[Any, ...], spans: list[Span], stacks: dict[Stack, int]) -> None:
+        now, totals = perf_counter(), Totals._make(counts)
+        totals = totals._replace(remote_seconds=totals.seconds, remote_cpu_seconds=totals.cpu_seconds)
+        with self._lock:
+            for name, value in zip(Totals._fields, totals, strict=True):
+                setattr(self, name, getattr(self, name) + value)
+            self.spans.extend([(now + start, now + end, name, rows) for start, end, name, rows in spans])
+        for stack, count in stacks.items():
+            self.sampled(stack, count)
 
 
 class Consumer:
