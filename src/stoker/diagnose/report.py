@@ -1,0 +1,170 @@
+"""A report as data. Every view of it, as text, a page or a trace, is made from these fields alone.
+
+An element is what the loop receives, usually a batch. A row is what one stage gives. All strings can hold anything,
+since they come from the user's names, paths and source, so every view must escape them. Every number is finite.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import json
+import os
+from typing import Any
+
+from stoker.errors import StokerError
+
+FORMAT, VERSION = "stoker.report", 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Frame:
+    """A call on a stack, at the line that it was running."""
+
+    function: str
+    path: str
+    line: int
+    source: str = ""  # that line's text, where the file can be read
+    own: bool = False  # it is the user's code, and not Python's, Stoker's or an installed package's
+
+
+@dataclasses.dataclass(frozen=True)
+class Stack:
+    """One stack of a stage, and how many samples found it."""
+
+    frames: tuple[Frame, ...]  # from the outermost. Empty where the sample came too late to see the line.
+    count: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Line:
+    """A line of the user's code, and the share of its stage's samples that had it on the stack."""
+
+    frame: Frame
+    share: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """One operator. Those that are fused into one task each have their own, with the same `group`.
+
+    Times are its own, summed over its threads and workers, after start-up. `seconds` is the sum of the five after it.
+    """
+
+    id: int  # its place in `Report.stages`
+    name: str  # such as "map(augment)"
+    inputs: tuple[int, ...] = ()  # the ids of the stages that it reads, all lower than its own: the graph's edges
+    group: int = 0
+    placement: str = ""  # such as "4 processes" or "its reader's thread"
+    why: str = ""  # it is placed so
+    workers: int = 1  # threads or processes
+    rows: int = 0
+    rate: float = 0.0  # rows a second
+    capacity: float | None = None  # the elements a second that it could feed as it is placed, if it were never idle
+    load: float = 0.0  # from 0 to 1: the share of its workers' time that it took
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    storage_seconds: float = 0.0
+    gil_seconds: float = 0.0  # measured in native code, and estimated in Python code
+    core_seconds: float = 0.0  # ready to run, and waiting for a free core
+    other_seconds: float = 0.0  # such as sleeping, or waiting for a socket, a lock or a device
+    bytes: int = 0  # that it gave, estimated from some of its chunks
+    storage_bytes: int = 0  # that it read from object stores
+    memory: int = 0  # about the most bytes that its queue and workers hold. A group's is on its last stage.
+    failures: int = 0
+    lines: tuple[Line, ...] = ()  # the most frequent first
+    stacks: tuple[Stack, ...] = ()  # the most frequent first. Empty if it was never sampled.
+
+
+@dataclasses.dataclass(frozen=True)
+class Advice:
+    kind: str  # such as "generator" or "cache". docs/diagnosis.md lists them.
+    text: str  # what is wrong and what to do, in a sentence or two
+    code: str  # the line to write
+    predicted_rate: float  # elements a second
+    gain: float  # as a multiple of `Report.rate`
+    stage: int | None = None  # the id of the one that it is about
+
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """A chunk's own time in a stage, or one wait of the loop's. Spans on one thread never overlap."""
+
+    stage: int | None  # None for a wait
+    thread: str  # such as "thread 4711" or "process 4712". It is "trainer" for a wait.
+    start: float  # seconds since the first element was asked for
+    seconds: float
+    rows: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    index: int
+    name: str
+    utilisation: float  # from 0 to 1
+    memory: int  # bytes in use
+    total_memory: int
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """Says whether the loop waited for input, where the time went, and what to change. Print it."""
+
+    pipeline: str  # as it was written
+    verdict: str  # the answer, in a sentence or two
+    input_bound: bool | None  # None if the run was too short to judge
+    wait_fraction: float  # the share of `seconds` for which the loop waited
+    unit: str = "batches"  # or "elements"
+    elements: int = 0  # after start-up, as are `seconds` and `rate`
+    seconds: float = 0.0  # within passes
+    rate: float = 0.0
+    trainer_rate: float | None = None  # what the loop could take if it never waited
+    startup_seconds: float = 0.0  # the first element, the first step, and any time that tuning took
+    first_wait_seconds: float = 0.0  # the part of that before the first element
+    bottleneck: Stage | None = None  # one of `stages`, if it is input-bound and has any
+    stages: tuple[Stage, ...] = ()  # from the sources on. The loop reads the last.
+    advice: tuple[Advice, ...] = ()  # the best first. Empty unless it is input-bound.
+    notes: tuple[str, ...] = ()
+    cores: int = 0  # that the process may use
+    busy_cores: float = 0.0  # that it and its workers did use
+    memory_budget: int = 0
+    peak_memory: int = 0  # charged to that budget
+    gpus: tuple[Gpu, ...] = ()
+    timeline: tuple[Span, ...] = ()  # the latest stretch of the run, by start: at most 512 for each stage, and of waits
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON data, with every field under its own name."""
+        fields: dict[str, Any] = json.loads(json.dumps(dataclasses.asdict(self)))
+        return {"format": FORMAT, "version": VERSION, **fields}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a page to `.html`, a Perfetto trace to `.trace.json` or `.trace`, data to `.json`, text to `.txt`."""
+        name = os.fspath(path).lower()
+        if name.endswith((".html", ".htm")):
+            text = _view("page").render(self)
+        elif name.endswith((".trace.json", ".trace")):
+            text = json.dumps(_view("trace").events(self))
+        elif name.endswith(".json"):
+            text = json.dumps(self.to_dict(), indent=1)
+        elif name.endswith(".txt"):
+            text = f"{self}\n"
+        else:
+            raise StokerError(
+                f"{os.fspath(path)}: a report cannot be saved under this extension. End the name with .html for a "
+                "page, .json for data, .trace.json for Perfetto, or .txt."
+            )
+        with open(os.path.expanduser(path), "w", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(text)
+
+    def __repr__(self) -> str:
+        text: str = _view("text").render(self)
+        return text
+
+    def _repr_html_(self) -> str:
+        html: str = _view("page").fragment(self)
+        return html
+
+
+def _view(name: str) -> Any:
+    """Views import this module, and most reports need only one of them."""
+    return importlib.import_module(f"stoker.diagnose.{name}")
