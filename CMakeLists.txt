@@ -12,5 +12,6 @@ file(GLOB sources CONFIGURE_DEPENDS native/*.cpp native/bindings/*.cpp)
 nanobind_add_module(_native NOMINSIZE ${sources})
 target_include_directories(_native PRIVATE native)
 target_compile_options(_native PRIVATE -Wall -Wextra)
+target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
 
 install(TARGETS _native LIBRARY DESTINATION stoker)

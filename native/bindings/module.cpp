@@ -11,4 +11,5 @@ NB_MODULE(_native, module) {
   stoker::bind_order(module);
   stoker::bind_tfrecord(module);
   stoker::bind_cache(module);
+  stoker::bind_images(module);
 }

@@ -1,0 +1,58 @@
+"""Crops, resizes and flips 8-bit images on the host, in one pass with vector instructions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from stoker import _native
+from stoker.runtime.ragged import Array
+
+
+class Axis(NamedTuple):
+    """What becomes of the rows or the columns of an image. What lies outside it, before or after resizing, is black."""
+
+    size: int
+    start: int  # `length` pixels from here
+    length: int
+    resized: int  # become this many,
+    first: int  # of which `kept` from here stay,
+    kept: int
+    flip: bool = False  # in reverse if this is set
+
+    @staticmethod
+    def whole(size: int) -> Axis:
+        return Axis(size, 0, size, size, 0, size)
+
+
+Geometry = tuple[Axis, Axis]
+
+
+def vector_instructions() -> str:
+    """Those that resizing uses on this CPU: "avx2", or "portable" for whatever the compiler chose."""
+    return _native.resize_kernels()[-1]
+
+
+def resize(
+    image: Array, size: tuple[int, int], *, antialias: bool = True, region: tuple[int, int, int, int] | None = None
+) -> Array:
+    """A uint8 image, HW or HWC, or its `region` (top, left, height, width), resized bilinearly to (height, width)."""
+    top, left, height, width = region or (0, 0, *image.shape[:2])
+    rows = Axis(image.shape[0], top, height, size[0], 0, size[0])
+    columns = Axis(image.shape[1], left, width, size[1], 0, size[1])
+    result = np.empty((*size, *image.shape[2:]), np.uint8)
+    render([image], [(rows, columns)], antialias, [result])
+    return result
+
+
+def render(images: Sequence[Array], geometries: Sequence[Geometry], antialias: bool, results: Sequence[Array]) -> None:
+    """Fills `results` from uint8 images that have the same channels, releasing the GIL once."""
+    if images:
+        sources = [np.ascontiguousarray(image) for image in images]
+        _native.resize_images(sources, table(geometries), sources[0][0, 0].size, antialias, list(results))
+
+
+def table(geometries: Sequence[Geometry]) -> Array:
+    return np.array([(*rows, *columns) for rows, columns in geometries], np.int64)
