@@ -20,7 +20,16 @@ from stoker.operators.bucket import Bucket, Measure
 from stoker.operators.buffered_shuffle import BufferedShuffle
 from stoker.operators.combine import Concatenate, Enumerate
 from stoker.operators.distribute import Distribute, share_for
-from stoker.operators.element import Filter, Map, Prefetch, RandomMap, UserFunction, key_for_draws, with_distinct_draws
+from stoker.operators.element import (
+    Filter,
+    Map,
+    OwnStep,
+    Prefetch,
+    RandomMap,
+    UserFunction,
+    key_for_draws,
+    with_distinct_draws,
+)
 from stoker.operators.expand import Expand
 from stoker.operators.group import Batch, Collate
 from stoker.operators.ignore import IgnoreErrors
@@ -73,8 +82,11 @@ class Dataset:
         It runs ahead and in parallel, on threads or in processes, so it must be pure and thread-safe.
         `executor="inline"` runs one that is not: in order, on the consumer's thread, with no read-ahead.
         `seed_globals` seeds `random`, NumPy and torch for each element, in worker processes.
+        `fn` may be one of `stoker.transforms`.
         """
         given = Overrides(executor_name(executor), optional_count("num_parallel_calls", num_parallel_calls, 1))
+        if isinstance(fn, OwnStep):
+            return self._apply(fn.step(self._node, given))
         function = UserFunction.of(fn, "map")
         return Dataset(seeded(self._node, function, given)) if seed_globals else self._apply(Map(function, given))
 

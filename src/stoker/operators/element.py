@@ -79,9 +79,20 @@ class RandomMap(Map):
         return lambda pair: call(pair[0], generator_from(pair[1]))
 
 
+class OwnStep:
+    """A function that, passed to `map`, makes its own step."""
+
+    def step(self, parent: Node, given: Overrides) -> Step:
+        raise NotImplementedError
+
+
+def _random_step(node: Node) -> RandomMap | None:
+    step = getattr(node, "step", None)
+    return step if isinstance(step, RandomMap) and step.epochs else None
+
+
 def key_for_draws(parent: Node, seed: int) -> int:
-    before = count_upstream(parent, lambda node: isinstance(getattr(node, "step", None), RandomMap))
-    return seed_key(seed, -1 - before)
+    return seed_key(seed, -1 - count_upstream(parent, lambda node: _random_step(node) is not None))
 
 
 def with_distinct_draws(roots: Sequence[Node]) -> tuple[Node, ...]:
@@ -89,7 +100,7 @@ def with_distinct_draws(roots: Sequence[Node]) -> tuple[Node, ...]:
     owners: dict[int, Epochs] = {}
 
     def distinct(node: Node) -> Node:
-        if not isinstance(node, Apply) or not isinstance(step := node.step, RandomMap):
+        if not isinstance(node, Apply) or (step := _random_step(node)) is None:
             return node
         key = step.key
         while owners.setdefault(key, step.counter) is not step.counter:

@@ -1,0 +1,164 @@
+"""What the transforms need of arrays from any Array API library, and of Pillow images."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from stoker.errors import DataError
+from stoker.runtime import ragged
+from stoker.runtime.ragged import Array
+
+_PLAIN_MODES = frozenset({"L", "RGB", "RGBA", "I", "F", "I;16"})
+_MOST_COLOURS = 4
+
+
+def namespace(array: Any) -> Any:
+    if isinstance(array, np.ndarray | np.generic) and hasattr(np, "permute_dims"):
+        return np  # NumPy 2 needs no wrapper, whose import and whose clip are slow.
+    import array_api_compat
+
+    return array_api_compat.array_namespace(array)
+
+
+def beside(values: Array, like: Any, dtype: Any = None) -> Any:
+    """A NumPy array in the namespace of `like`, and on its device."""
+    if isinstance(like, np.ndarray | np.generic):
+        return values if dtype is None else values.astype(dtype, copy=False)
+    import array_api_compat
+
+    # JAX moves an array with no device to its operands. Their "device" may be a sharding that fits only their shape.
+    device = None if array_api_compat.is_jax_array(like) else array_api_compat.device(like)
+    return namespace(like).asarray(np.array(values, order="C"), dtype=dtype, device=device)
+
+
+def is_float(array: Any) -> bool:
+    return bool(namespace(array).isdtype(array.dtype, "real floating"))
+
+
+def as_float(array: Any) -> Any:
+    """In the type that arithmetic is done in: float32, unless it is float64 already."""
+    xp = namespace(array)
+    return array if array.dtype == xp.float64 else xp.astype(array, xp.float32, copy=False)
+
+
+def rounded_to(values: Any, dtype: Any) -> Any:
+    """Floats as `dtype`, rounded and kept within its range if it is an integer."""
+    xp = namespace(values)
+    if dtype == xp.bool:
+        return values >= 0.5
+    if xp.isdtype(dtype, "integral"):
+        limits = xp.iinfo(dtype)
+        # The largest of the wider integers would round up as a float32, and then overflow.
+        top = limits.max if limits.bits <= 16 else float(np.nextafter(np.float32(limits.max), np.float32(0)))
+        values = xp.clip(xp.floor(values + 0.5), float(limits.min), float(top))
+    return xp.astype(values, dtype, copy=False)
+
+
+def white(array: Any) -> float:
+    """The value of full brightness."""
+    xp = namespace(array)
+    return float(xp.iinfo(array.dtype).max) if xp.isdtype(array.dtype, "integral") else 1.0
+
+
+def contiguous(array: Any) -> Any:
+    """Through reshaping, which is the Array API's only way to lay a permuted array out anew."""
+    xp = namespace(array)
+    return xp.reshape(xp.reshape(array, (-1,)), array.shape)
+
+
+def is_pillow(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
+
+
+def is_array(value: Any) -> bool:
+    return hasattr(value, "ndim") and hasattr(value, "dtype")
+
+
+def is_flags(value: Any) -> bool:
+    return is_array(value) and value.ndim == 1 and str(value.dtype).endswith("bool")
+
+
+def is_loose(value: Any) -> bool:
+    """Whether it is a batch whose samples are apart, since they may differ in size."""
+    if isinstance(value, list):
+        return bool(value) and (is_pillow(value[0]) or getattr(value[0], "ndim", 0) > 1)
+    return isinstance(value, ragged.RaggedArray) or (
+        type(value) is np.ndarray and value.dtype == object and value.ndim == 1
+    )
+
+
+def axes(value: Any) -> int:
+    """How many axes a leaf of numbers has. It is 0 for any other leaf."""
+    if is_loose(value):
+        inner = axes(value[0]) if len(value) else 0
+        return inner and inner + 1
+    if is_pillow(value):
+        return 2 + (len(value.getbands()) > 1)
+    return value.ndim if is_array(value) and _holds_numbers(value) else 0
+
+
+def holds_classes(value: Any) -> int:
+    """1 for an integer or a vector of them, and otherwise 0."""
+    if is_array(value):
+        return int(value.ndim <= 1 and "int" in str(value.dtype))
+    return int(type(value) is int)
+
+
+def as_array(value: Any, who: str) -> Any:
+    """Arrays of any library stay as they are. Numbers, lists and Pillow images become NumPy's."""
+    if is_pillow(value):
+        return np.array(value if value.mode in _PLAIN_MODES else value.convert("RGB"))
+    array = np.asarray(value) if isinstance(value, int | float | list | np.generic) else value
+    if is_array(array) and _holds_numbers(array):
+        return array
+    first = array.flat[0] if isinstance(array, np.ndarray) and array.size else array
+    advice = "Decode it first, with DecodeImage()." if isinstance(first, bytes) else "Pick another field with key=."
+    raise DataError(f"{who} needs an array of numbers, but was given {type(first).__name__}. {advice}")
+
+
+def as_image(value: Any, who: str) -> Any:
+    image = as_array(value, who)
+    _check_shape(tuple(image.shape), tuple(image.shape), who)
+    return image
+
+
+def as_images(value: Any, who: str) -> Any:
+    images = as_array(value, who)
+    _check_shape(tuple(images.shape[1:]), tuple(images.shape), who)
+    return images
+
+
+def count_images(value: Any, after_batch: bool) -> int | None:
+    """None for a single image."""
+    if is_loose(value):
+        return len(value)
+    shape = getattr(value, "shape", ())
+    grey_batch = after_batch and len(shape) == 3 and shape[2] > _MOST_COLOURS
+    return int(shape[0]) if len(shape) > 3 or grey_batch else None
+
+
+def gathered(samples: list[Any]) -> Any:
+    """One array, or an array of objects if the samples differ in shape."""
+    if len({tuple(sample.shape) for sample in samples}) == 1:
+        return namespace(samples[0]).stack(samples)
+    return np.fromiter(samples, object, len(samples))
+
+
+def _holds_numbers(array: Any) -> bool:
+    return getattr(array.dtype, "kind", "f") not in "OSUTMm"
+
+
+def _check_shape(image: tuple[int, ...], whole: tuple[int, ...], who: str) -> None:
+    if len(image) not in (2, 3) or 0 in image:
+        raise DataError(
+            f"{who} needs an image of shape (height, width, channels) or (height, width), or a batch of them, but "
+            f"was given shape {whole}. Reshape it first, or pick another field with key=."
+        )
+    if len(image) == 3 and image[0] in (1, 3) and min(image[1:]) > _MOST_COLOURS:
+        raise DataError(
+            f"{who} needs the channels last, but shape {whole} seems to have them first. Move them to the last "
+            "axis, and apply ChannelsFirst() after every other transform."
+        )

@@ -1,0 +1,117 @@
+"""Finds the field of an element that a transform works on, and puts its result in that place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+from stoker.errors import PipelineError
+from stoker.runtime import nests
+from stoker.transforms import arrays
+
+Path: TypeAlias = tuple[Any, ...]  # the keys that lead to a field, as `nests.Branch` has them
+Key: TypeAlias = str | int | tuple[str | int, ...]
+
+
+class Role(NamedTuple):
+    """How a field is found when the user names none."""
+
+    noun: str
+    names: tuple[str, ...]
+    fit: Callable[[Any], int]  # The leaf for which it is highest is taken. At 0 or below, a leaf cannot serve.
+    argument: str = "key"
+
+
+IMAGE = Role("image", ("image", "images", "img"), arrays.axes)
+LABEL = Role("label", ("label", "labels", "target", "cls"), arrays.holds_classes)
+
+
+def checked_key(argument: str, key: Any) -> Key:
+    parts = key if isinstance(key, tuple) else (key,)
+    if not parts or not all(isinstance(part, str | int) for part in parts):
+        raise PipelineError(f"{argument} must be a field's name, its position, or a path in a tuple, but is {key!r}.")
+    return key  # type: ignore[no-any-return]
+
+
+def locate(element: Any, key: Key | None, role: Role, who: str, taken: Collection[Path] = ()) -> Path:
+    """The path of the field `key`, or without one of the field, not among `taken`, that best fits the role."""
+    if type(element) is dict and not taken:
+        name = role.names[0] if key is None else key
+        if name in element and nests.branch_of(element[name]) is None:
+            return (name,)
+    if valid_of(element) is not None:
+        return (0, *locate(element[0], key, role, who, [path[1:] for path in taken]))
+    leaves = list(_leaves(element, (), ()))
+    if key is None and leaves and not leaves[0].path:
+        return ()
+    free = [leaf for leaf in leaves if leaf.path not in taken]
+    found = _fitting(free, role) if key is None else _named(element, leaves, key)
+    if len(found) == 1:
+        return found[0].path
+    listed = ", ".join(repr(leaf.key) for leaf in (found or leaves)[:20])
+    if found:
+        raise PipelineError(f"{who} cannot tell which of {listed} is the {role.noun}. Pick one with {role.argument}=.")
+    wanted = role.noun if key is None else f"field {key!r}"
+    if not leaves or not leaves[0].path:
+        raise PipelineError(f"{who} finds no {wanted}, since the element is a {type(element).__name__} with no fields.")
+    raise PipelineError(f"{who} finds no {wanted} among {listed}. Pass one of those as {role.argument}=.")
+
+
+def valid_of(element: Any) -> Any:
+    """The `valid` of a pair from `batch(mask=True)` whose batch has fields of its own, or else None."""
+    if type(element) is tuple and len(element) == 2 and nests.branch_of(element[0]) and arrays.is_flags(element[1]):
+        return element[1]
+    return None
+
+
+def get(element: Any, path: Path) -> Any:
+    for key in path:
+        element = element[key] if hasattr(type(element), "__getitem__") else getattr(element, key)
+    return element
+
+
+def put(element: Any, path: Path, value: Any) -> Any:
+    """A copy of the nest, with `value` at `path`."""
+    if not path:
+        return value
+    changed = put(get(element, path[:1]), path[1:], value) if path[1:] else value
+    if type(element) is dict:
+        return {**element, path[0]: changed}
+    branch = nests.branch_of(element)
+    assert branch is not None
+    return branch.build([changed if key == path[0] else branch.child(element, key) for key in branch.keys])
+
+
+class _Leaf(NamedTuple):
+    path: Path
+    names: Path  # the path, with the names of a named tuple's fields in place of their positions
+    value: Any
+
+    @property
+    def key(self) -> Any:
+        return self.names[0] if len(self.names) == 1 else self.names
+
+
+def _leaves(nest: Any, path: Path, names: Path) -> Iterator[_Leaf]:
+    branch = nests.branch_of(nest)
+    if branch is None:
+        yield _Leaf(path, names, nest)
+        return
+    for key, name in zip(branch.keys, getattr(branch.kind, "_fields", branch.keys), strict=True):
+        yield from _leaves(branch.child(nest, key), (*path, key), (*names, name))
+
+
+def _named(element: Any, leaves: list[_Leaf], key: Key) -> list[_Leaf]:
+    if isinstance(key, int) and key < 0 and isinstance(element, tuple):
+        key += len(element)
+    wanted = key if isinstance(key, tuple) else (key,)
+    exact = [leaf for leaf in leaves if wanted in (leaf.path, leaf.names)]
+    return exact or [leaf for leaf in leaves if isinstance(key, str) and leaf.names[-1:] == wanted]
+
+
+def _fitting(leaves: list[_Leaf], role: Role) -> list[_Leaf]:
+    for name in role.names:
+        if named := [leaf for leaf in leaves if leaf.names[-1] == name]:
+            return named
+    fits = [role.fit(leaf.value) for leaf in leaves]
+    return [leaf for leaf, fit in zip(leaves, fits, strict=True) if fit == max(fits) > 0]
