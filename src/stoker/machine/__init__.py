@@ -1,1 +1,1 @@
-"""What this machine offers: cores and memory."""
+"""What this machine offers, cores and memory, and how its ranks share them."""

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 from collections.abc import Iterator
+
+from stoker.machine import family, ranks, sysfs
 
 CGROUP_ROOT = "/sys/fs/cgroup"
 MEMBERSHIP = "/proc/self/cgroup"
@@ -22,14 +25,41 @@ def affinity() -> set[int] | None:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
 
 
+def usable() -> set[int]:
+    return affinity() or set(range(os.cpu_count() or 1))
+
+
+def offered(local: ranks.Local) -> set[int]:
+    """The CPUs that this rank's launcher had to give out. A rank that has fewer has been bound."""
+    cpus = usable()
+    if affinity() and (launcher := family.launcher(local.variable)):
+        with contextlib.suppress(OSError):
+            cpus = os.sched_getaffinity(launcher)
+    for folder in _cgroups("cpuset"):
+        cpuset = sysfs.cpu_list(f"{folder}/cpuset.cpus.effective") or sysfs.cpu_list(f"{folder}/cpuset.effective_cpus")
+        cpus &= cpuset or cpus
+    return cpus | usable()
+
+
 def cores() -> int:
-    count = int(min(len(affinity() or ()) or os.cpu_count() or 1, _most_cores))
+    """How many this process should keep busy, given that the other ranks of the machine do the same."""
+    count, local = int(min(len(usable()), _most_cores)), ranks.local()
+    if local is None:
+        return within_quota(count, 1)
+    if count > 1 and local.size > 1 and not local.has_share:
+        # It is unbound, or bound by a launcher that may have put others on the same socket.
+        count = min(count, math.ceil(len(offered(local)) / local.size))
+    return within_quota(count, local.size)
+
+
+def within_quota(count: int, sharers: int) -> int:
+    """At most `count` cores, and at most an equal part of any cgroup's CPU time."""
     for folder in _cgroups("cpu"):
-        quota = _words(f"{folder}/cpu.max") or (
-            _words(f"{folder}/cpu.cfs_quota_us") + _words(f"{folder}/cpu.cfs_period_us")
+        quota = sysfs.words(f"{folder}/cpu.max") or (
+            sysfs.words(f"{folder}/cpu.cfs_quota_us") + sysfs.words(f"{folder}/cpu.cfs_period_us")
         )
         if len(quota) == 2 and quota[0].isdigit():
-            count = min(count, math.ceil(int(quota[0]) / int(quota[1])))
+            count = min(count, math.ceil(int(quota[0]) / int(quota[1]) / sharers))
     return max(count, 1)
 
 
@@ -65,28 +95,19 @@ def maps_of_deleted_files() -> list[range]:
 
 
 def _memory_limit(folder: str) -> int | None:
-    limit = _words(f"{folder}/memory.max") or _words(f"{folder}/memory.limit_in_bytes")
+    limit = sysfs.words(f"{folder}/memory.max") or sysfs.words(f"{folder}/memory.limit_in_bytes")
     return int(limit[0]) if limit and limit[0].isdigit() else None
 
 
 def _field(path: str, name: str) -> int:
-    words = _words(path)
-    return int(words[words.index(name) + 1]) if name in words else 0
+    return int(sysfs.field(path, name) or 0)
 
 
 def _cgroups(controller: str) -> Iterator[str]:
     """The folders of this process's cgroup and its ancestors, since any of them can set a limit."""
-    for line in _words(MEMBERSHIP):
+    for line in sysfs.words(MEMBERSHIP):
         _, controllers, path = [*line.split(":", 2), "", ""][:3]
         if not controllers or controller in controllers.split(","):
             names = [name for name in path.split("/") if name]
             for depth in range(len(names) + 1):
                 yield os.path.join(CGROUP_ROOT, controllers, *names[:depth])
-
-
-def _words(path: str) -> list[str]:
-    try:
-        with open(path, encoding="utf-8", errors="surrogateescape") as file:
-            return file.read().split()
-    except OSError:
-        return []

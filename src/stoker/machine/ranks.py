@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -14,12 +15,37 @@ from stoker.errors import PipelineError
 # Slurm numbers its batch script and its interactive shell from here. Neither is one of several tasks.
 _SLURM_SPECIAL_STEPS = 0xFFFFFFF0
 _LOCAL_COUNTS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
+_LOCAL_PAIRS = (
+    ("LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    ("LOCAL_RANK", "LOCAL_SIZE"),
+    ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+)
+# Says whose share Stoker has bound this process to. Children inherit it, as they do the binding.
+SHARE = "STOKER_SHARE"
+TF_TRAINERS = ("chief", "master", "worker")
 
 
 class Launch(NamedTuple):
     rank: int
     world_size: int
     origin: str
+
+
+class Local(NamedTuple):
+    """A rank among those of one machine."""
+
+    rank: int
+    size: int
+    variable: str | None = None  # the one that gave the rank
+
+    @property
+    def label(self) -> str:
+        return f"{self.rank}/{self.size}"
+
+    @property
+    def has_share(self) -> bool:
+        return os.environ.get(SHARE) == self.label
 
 
 def find() -> Launch | None:
@@ -47,8 +73,32 @@ def find() -> Launch | None:
 
 def on_this_machine() -> int:
     """How many ranks share this machine's memory."""
+    if found := local():
+        return found.size
     counts = (os.environ.get(name, "") for name in _LOCAL_COUNTS)
     return next((max(int(count), 1) for count in counts if count.isdecimal()), 1)
+
+
+def local() -> Local | None:
+    """This process's place on its machine, where the innermost launcher says."""
+    places = [(os.environ.get(rank, ""), os.environ.get(size, ""), rank) for rank, size in _LOCAL_PAIRS]
+    bound_rank, _, bound_size = os.environ.get(SHARE, "").partition("/")
+    slurm = (os.environ.get("SLURM_LOCALID", ""), _slurm_tasks_here(), "SLURM_LOCALID")
+    for rank, size, variable in (*places, (bound_rank, bound_size, SHARE), slurm):
+        if rank.isdecimal() and size.isdecimal() and int(size):
+            return Local(int(rank), int(size), variable)
+    return None
+
+
+def _slurm_tasks_here() -> str:
+    """Slurm lists the tasks of each node as in "2(x3),1"."""
+    if not os.environ.get("SLURM_LOCALID") or not _slurm():
+        return ""
+    listed = os.environ.get("SLURM_STEP_TASKS_PER_NODE") or os.environ.get("SLURM_TASKS_PER_NODE", "")
+    counts = [count for count, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", listed) for _ in range(int(nodes or 1))]
+    node = os.environ.get("SLURM_NODEID", "0")
+    known = node.isdecimal() and int(node) < len(counts)
+    return counts[int(node)] if known else os.environ.get("SLURM_NTASKS_PER_NODE", "")
 
 
 def _variables(rank: str, size: str) -> Launch | None:
@@ -79,7 +129,7 @@ def _tf_config() -> Launch | None:
     try:
         config = json.loads(os.environ.get("TF_CONFIG") or "{}")
         cluster, task = config.get("cluster", {}), config.get("task", {})
-        trainers = [(kind, n) for kind in ("chief", "master", "worker") for n in range(len(cluster.get(kind, ())))]
+        trainers = [(kind, n) for kind in TF_TRAINERS for n in range(len(cluster.get(kind, ())))]
         if not trainers:
             return None
         if task["type"] in ("evaluator", "ps"):
