@@ -1,5 +1,7 @@
 """Transforms of images and labels, to pass to `map`."""
 
+from stoker.transforms.color import ColorJitter
+from stoker.transforms.mixing import CutMix, MixUp
 from stoker.transforms.spatial import CenterCrop, RandomFlip, RandomResizedCrop, Resize
 from stoker.transforms.values import Cast, ChannelsFirst, Normalize, OneHot
 
@@ -7,6 +9,9 @@ __all__ = [
     "Cast",
     "CenterCrop",
     "ChannelsFirst",
+    "ColorJitter",
+    "CutMix",
+    "MixUp",
     "Normalize",
     "OneHot",
     "RandomFlip",

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from stoker.runtime.ragged import Array
 
 _PLAIN_MODES = frozenset({"L", "RGB", "RGBA", "I", "F", "I;16"})
 _MOST_COLOURS = 4
+_PIECE = 1 << 16  # numbers, of which a few arrays fit in a core's cache
 
 
 def namespace(array: Any) -> Any:
@@ -34,14 +37,25 @@ def beside(values: Array, like: Any, dtype: Any = None) -> Any:
     return namespace(like).asarray(np.array(values, order="C"), dtype=dtype, device=device)
 
 
+@functools.cache
+def _type_name(dtype: Any) -> str:
+    """Without the library's prefix. Asking NumPy for it takes as long as transforming a small image."""
+    return str(getattr(dtype, "name", dtype)).rpartition(".")[2]
+
+
+def is_pixels(array: Any) -> bool:
+    """Whether its type is one in which images are stored."""
+    return _type_name(array.dtype) in ("uint8", "uint16")
+
+
 def is_float(array: Any) -> bool:
-    return bool(namespace(array).isdtype(array.dtype, "real floating"))
+    return "float" in _type_name(array.dtype)
 
 
 def as_float(array: Any) -> Any:
     """In the type that arithmetic is done in: float32, unless it is float64 already."""
     xp = namespace(array)
-    return array if array.dtype == xp.float64 else xp.astype(array, xp.float32, copy=False)
+    return array if _type_name(array.dtype) == "float64" else xp.astype(array, xp.float32, copy=False)
 
 
 def rounded_to(values: Any, dtype: Any) -> Any:
@@ -49,7 +63,7 @@ def rounded_to(values: Any, dtype: Any) -> Any:
     xp = namespace(values)
     if dtype == xp.bool:
         return values >= 0.5
-    if xp.isdtype(dtype, "integral"):
+    if "int" in _type_name(dtype):
         limits = xp.iinfo(dtype)
         # The largest of the wider integers would round up as a float32, and then overflow.
         top = limits.max if limits.bits <= 16 else float(np.nextafter(np.float32(limits.max), np.float32(0)))
@@ -60,13 +74,28 @@ def rounded_to(values: Any, dtype: Any) -> Any:
 def white(array: Any) -> float:
     """The value of full brightness."""
     xp = namespace(array)
-    return float(xp.iinfo(array.dtype).max) if xp.isdtype(array.dtype, "integral") else 1.0
+    return float(xp.iinfo(array.dtype).max) if "int" in _type_name(array.dtype) else 1.0
 
 
 def contiguous(array: Any) -> Any:
     """Through reshaping, which is the Array API's only way to lay a permuted array out anew."""
     xp = namespace(array)
     return xp.reshape(xp.reshape(array, (-1,)), array.shape)
+
+
+def in_pieces(function: Callable[..., Any], batch: Any, *others: Any) -> Any:
+    """`function(batch, *others)`, for one that treats each sample alone.
+
+    NumPy gets a few samples at a time, or each temporary array would go out to memory and back.
+    """
+    if not isinstance(batch, np.ndarray) or batch.size <= _PIECE or len(batch) == 1:
+        return function(batch, *others)
+    step, out = max(_PIECE * len(batch) // batch.size, 1), None
+    for start in range(0, len(batch), step):
+        piece = function(*(array[start : start + step] for array in (batch, *others)))
+        out = np.empty((len(batch), *piece.shape[1:]), piece.dtype) if out is None else out
+        out[start : start + step] = piece
+    return out
 
 
 def is_pillow(value: Any) -> bool:
@@ -78,7 +107,7 @@ def is_array(value: Any) -> bool:
 
 
 def is_flags(value: Any) -> bool:
-    return is_array(value) and value.ndim == 1 and str(value.dtype).endswith("bool")
+    return is_array(value) and value.ndim == 1 and _type_name(value.dtype) == "bool"
 
 
 def is_loose(value: Any) -> bool:
@@ -103,8 +132,15 @@ def axes(value: Any) -> int:
 def holds_classes(value: Any) -> int:
     """1 for an integer or a vector of them, and otherwise 0."""
     if is_array(value):
-        return int(value.ndim <= 1 and "int" in str(value.dtype))
+        return int(value.ndim <= 1 and "int" in _type_name(value.dtype))
     return int(type(value) is int)
+
+
+def holds_targets(value: Any) -> int:
+    """1 for what may be a label, a batch of labels or a batch of one-hot labels, and otherwise 0."""
+    if is_array(value):
+        return int(value.ndim <= 2 and _holds_numbers(value) and not is_flags(value))
+    return int(type(value) in (int, float))
 
 
 def as_array(value: Any, who: str) -> Any:
@@ -135,7 +171,7 @@ def count_images(value: Any, after_batch: bool) -> int | None:
     """None for a single image."""
     if is_loose(value):
         return len(value)
-    shape = getattr(value, "shape", ())
+    shape: Any = getattr(value, "shape", ())
     grey_batch = after_batch and len(shape) == 3 and shape[2] > _MOST_COLOURS
     return int(shape[0]) if len(shape) > 3 or grey_batch else None
 

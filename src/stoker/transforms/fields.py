@@ -35,15 +35,15 @@ def checked_key(argument: str, key: Any) -> Key:
 
 def locate(element: Any, key: Key | None, role: Role, who: str, taken: Collection[Path] = ()) -> Path:
     """The path of the field `key`, or without one of the field, not among `taken`, that best fits the role."""
-    if type(element) is dict and not taken:
+    if type(element) is dict:
         name = role.names[0] if key is None else key
-        if name in element and nests.branch_of(element[name]) is None:
+        if name in element and (name,) not in taken and nests.branch_of(element[name]) is None:
             return (name,)
-    if valid_of(element) is not None:
-        return (0, *locate(element[0], key, role, who, [path[1:] for path in taken]))
-    leaves = list(_leaves(element, (), ()))
-    if key is None and leaves and not leaves[0].path:
+    elif key is None and not taken and nests.branch_of(element) is None:
         return ()
+    leaves = list(_leaves(element, (), ()))
+    if valid_of(element) is not None and all(leaf.names != key for leaf in leaves):
+        return (0, *locate(element[0], key, role, who, [path[1:] for path in taken]))
     free = [leaf for leaf in leaves if leaf.path not in taken]
     found = _fitting(free, role) if key is None else _named(element, leaves, key)
     if len(found) == 1:
@@ -53,7 +53,9 @@ def locate(element: Any, key: Key | None, role: Role, who: str, taken: Collectio
         raise PipelineError(f"{who} cannot tell which of {listed} is the {role.noun}. Pick one with {role.argument}=.")
     wanted = role.noun if key is None else f"field {key!r}"
     if not leaves or not leaves[0].path:
-        raise PipelineError(f"{who} finds no {wanted}, since the element is a {type(element).__name__} with no fields.")
+        raise PipelineError(
+            f"{who} finds no {wanted}: the element is a single {type(element).__name__}, with no fields."
+        )
     raise PipelineError(f"{who} finds no {wanted} among {listed}. Pass one of those as {role.argument}=.")
 
 
@@ -111,7 +113,7 @@ def _named(element: Any, leaves: list[_Leaf], key: Key) -> list[_Leaf]:
 
 def _fitting(leaves: list[_Leaf], role: Role) -> list[_Leaf]:
     for name in role.names:
-        if named := [leaf for leaf in leaves if leaf.names[-1] == name]:
+        if named := [leaf for leaf in leaves if leaf.names[-1:] == (name,)]:
             return named
     fits = [role.fit(leaf.value) for leaf in leaves]
     return [leaf for leaf, fit in zip(leaves, fits, strict=True) if fit == max(fits) > 0]

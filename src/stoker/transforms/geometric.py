@@ -142,7 +142,7 @@ class Geometric(Transform):
         )
 
     def _check_count(self, argument: str, value: Any, geometries: Sequence[Geometry]) -> None:
-        count = len(value) if isinstance(value, list | ragged.RaggedArray) or getattr(value, "ndim", 0) else 0
+        count = len(value) if isinstance(value, list) or arrays.is_loose(value) or arrays.axes(value) else 0
         if count != len(geometries):
             raise DataError(
                 f"{self.name} was given {len(geometries)} images, but {argument} for {count}. In a batch, the first "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -130,7 +131,7 @@ def _rows(images: Any, rows: Array, weights: Array | None) -> Any:
     xp = arrays.namespace(images)
     count, height, *rest = images.shape
     shape = (count, rows.shape[2], *rest)
-    table = xp.reshape(images, (count * height, -1))
+    table = xp.reshape(images, (count * height, math.prod(rest)))
     outside = (rows < 0) | (rows >= height)
     rows = np.clip(rows, 0, height - 1) + height * np.arange(count)[:, None]
     picks = arrays.beside(rows.reshape(len(rows), -1), images)

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import numpy as np
 
 from stoker import _native
+from stoker.errors import StokerError
 from stoker.operators.bucket import Bucket
 from stoker.operators.element import RandomMap, UserFunction, key_for_draws
 from stoker.operators.expand import Expand
 from stoker.operators.group import Batch
 from stoker.plan.node import Epochs, Node
 from stoker.plan.step import Overrides
-from stoker.runtime import exclusive
-from stoker.runtime.chunk import Chunk, add_sub_index
+from stoker.runtime import exclusive, nests
+from stoker.runtime.chunk import Block, Chunk, Columns, add_sub_index
 from stoker.runtime.frozen import frozen
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context
 from stoker.transforms.base import Transform
+
+_FEWEST_TO_BATCH = 8
 
 
 @frozen
@@ -62,8 +66,29 @@ class TransformStep(RandomMap):
         return self.draws(tags)
 
     def apply(self, chunk: Chunk, context: Context) -> Chunk:
-        rows = zip(chunk.block.rows(), chunk.tags, self.draws(chunk.tags), strict=True)
+        draws = self.draws(chunk.tags)
+        if not chunk.failures and not context.refusal and _is_numbers(chunk.block):
+            with contextlib.suppress(StokerError):  # Row by row, it is raised again for the rows that it concerns.
+                if (result := self._as_one_batch(chunk, draws, context)) is not None:
+                    return result
+        rows = zip(chunk.block.rows(), chunk.tags, draws, strict=True)
         return self.each(self._transformed, chunk, context, list(rows))
+
+    def _as_one_batch(self, chunk: Chunk, draws: Array, context: Context) -> Chunk | None:
+        """Samples that lie in columns need no call each. The first shows how large the results are."""
+        transform, first = self.transform, chunk.block.take(slice(1)).rows()[0]
+        if len(chunk) < _FEWEST_TO_BATCH or transform.count(first, self.after_batch) is not None:
+            return None
+        size = nests.size_of(transform.sample(first, draws[0]))
+        done = min(2 * context.most_bytes // size + 1, len(chunk)) if context.most_bytes else len(chunk)
+        block = chunk.block.take(slice(done))
+        assert isinstance(block, Columns)
+        batch = block.layout.build(block.leaves)
+        if transform.path(batch) != transform.path(first):
+            return None
+        result = Chunk(Columns(*nests.flatten(transform.batch(batch, draws[:done]))), chunk.tags[:done])
+        result.unfinished = len(chunk) - done
+        return result
 
     def _transformed(self, row: tuple[Any, Array, Array]) -> Any:
         element, tag, draws = row
@@ -72,3 +97,10 @@ class TransformStep(RandomMap):
         if count is None:
             return transform.sample(element, draws)
         return transform.batch(element, self.draws_within(tag, count))
+
+
+def _is_numbers(block: Block) -> bool:
+    """Only such columns batch to the same arrays as their rows do."""
+    return isinstance(block, Columns) and all(
+        isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf" for leaf in block.leaves
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -66,19 +67,26 @@ class Normalize(_AnyShape):
                 f"Normalize has values for {channels} channels, but the last axis of shape {tuple(array.shape)} has "
                 "another size. Give one for each channel, and apply ChannelsFirst() after it."
             )
-        is_pixels = str(array.dtype).endswith(("uint8", "uint16")) and max(self.mean + self.std) <= 1
-        unit = arrays.white(array) if (is_pixels if self.scale is None else self.scale) else 1.0
+        scales = arrays.is_pixels(array) and max(self.mean + self.std) <= 1 if self.scale is None else self.scale
         # The channels of a whole row of pixels are one axis, since a loop over three numbers is slow.
         width = array.shape[-2] if array.ndim > 2 and channels > 1 else 1
-        values = arrays.as_float(array)
+        rows = xp.reshape(array, (-1, width * channels))
+        row = _repeated(self.mean, self.std, arrays.white(array) if scales else 1.0, width)
         mean, std = (
-            arrays.beside(np.tile(np.resize(part, channels) * unit, width), values, values.dtype)
-            for part in (self.mean, self.std)
+            arrays.beside(part, array, xp.float64 if array.dtype == xp.float64 else xp.float32) for part in row
         )
-        values = (xp.reshape(values, (-1, width * channels)) if channels > 1 else values) - mean
-        values /= std
-        result = xp.reshape(values, array.shape)
-        return xp.astype(result, array.dtype, copy=False) if arrays.is_float(array) else result
+
+        def normalized(piece: Any) -> Any:
+            values = arrays.as_float(piece) - mean
+            values /= std
+            return xp.astype(values, array.dtype, copy=False) if arrays.is_float(array) else values
+
+        return xp.reshape(arrays.in_pieces(normalized, rows), array.shape)
+
+
+@functools.lru_cache(64)
+def _repeated(mean: tuple[float, ...], std: tuple[float, ...], unit: float, width: int) -> Array:
+    return np.tile(np.stack(np.broadcast_arrays(mean, std)) * unit, width)
 
 
 class Cast(_AnyShape):

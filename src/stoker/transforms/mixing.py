@@ -1,0 +1,152 @@
+"""`MixUp` and `CutMix`, which blend each sample of a batch, and its label, with the sample before it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from stoker.errors import DataError, PipelineError, whole_number
+from stoker.runtime.ragged import Array
+from stoker.transforms import arrays, fields
+from stoker.transforms.arguments import number
+from stoker.transforms.base import Transform
+from stoker.transforms.fields import Key, Path
+from stoker.transforms.values import one_hot
+
+_LABEL = fields.LABEL._replace(fit=arrays.holds_targets, argument="label")
+
+
+class _Mixing(Transform):
+    whole_batches = True
+
+    def __init__(
+        self,
+        alpha: float = 1.0,
+        num_classes: int | None = None,
+        *,
+        key: Key | None = None,
+        label: Key | None = None,
+        seed: int = 0,
+    ) -> None:
+        self.alpha = number("alpha", alpha, 1e-6)
+        self.num_classes = None if num_classes is None else whole_number("num_classes", num_classes, 1)
+        self.label = None if label is None else fields.checked_key("label", label)
+        if key is not None and key == label:
+            raise PipelineError(f"key and label must name different fields, but both are {key!r}.")
+        super().__init__(key, seed)
+
+    def mixed(self, images: Any, partners: Any, shares: Array, draws: Array) -> tuple[Any, Array]:
+        """The new images, and the share of each that is really its own. `shares` are those that were drawn."""
+        raise NotImplementedError
+
+    def path(self, element: Any) -> Path:
+        taken = [] if self.label is None else [fields.locate(element, self.label, _LABEL, self.name)]
+        return fields.locate(element, self.key, fields.IMAGE, self.name, taken)
+
+    def count(self, element: Any, after_batch: bool = False) -> int | None:
+        images, labels = (fields.get(element, path) for path in self._paths(element))
+        if not np.shape(labels):
+            return None
+        return len(images) if arrays.axes(images) in (1, 2) else arrays.count_images(images, True)
+
+    def sample(self, element: Any, draws: Array) -> Any:
+        raise PipelineError(
+            f"{self.name} mixes the samples of a batch, but was given one sample. Put it after batch()."
+        )
+
+    def batch(self, element: Any, draws: Array) -> Any:
+        path, label_path = self._paths(element)
+        images, labels = fields.get(element, path), self._targets(fields.get(element, label_path))
+        if arrays.is_loose(images):
+            images = arrays.gathered([arrays.as_array(image, self.name) for image in images])
+            if arrays.is_loose(images):
+                raise DataError(f"{self.name} needs images of one size. Resize or crop them first.")
+        images = arrays.as_array(images, self.name)
+        if labels.shape[0] != images.shape[0]:
+            raise DataError(
+                f"{self.name} was given {images.shape[0]} images, but {labels.shape[0]} labels. Put it after batch(), "
+                "and name the labels with label=."
+            )
+        valid = fields.valid_of(element)
+        # NumPy has no inverse of the beta distribution, so the draws seed its sampler.
+        generator = np.random.default_rng((draws[:, 0] * 2**32).astype(np.uint32))
+        shares = generator.beta(self.alpha, self.alpha, len(draws))
+        images, shares = self.mixed(images, _partners(images, valid), shares, draws)
+        labels = _blend(labels, _partners(labels, valid), shares)
+        return fields.put(fields.put(element, path, images), label_path, labels)
+
+    def _paths(self, element: Any) -> tuple[Path, Path]:
+        path = self.path(element)
+        return path, fields.locate(element, self.label, _LABEL, self.name, [path])
+
+    def _targets(self, value: Any) -> Any:
+        """Labels that can be blended."""
+        labels = arrays.as_array(value, self.name)
+        is_column = labels.ndim == 2 and labels.shape[1] == 1 and self.num_classes != 1
+        if labels.ndim == 1 or is_column:
+            if self.num_classes is not None:
+                return one_hot(labels[:, 0] if is_column else labels, self.num_classes, self.name)
+            if not arrays.is_float(labels):
+                raise PipelineError(f"{self.name} must make these labels one-hot to mix them. Pass num_classes=.")
+        elif labels.ndim != 2 or self.num_classes not in (None, labels.shape[1]):
+            raise DataError(
+                f"{self.name} needs labels of shape (batch,) or (batch, {self.num_classes or 'classes'}), but got "
+                f"{tuple(labels.shape)}. Check num_classes= and label=."
+            )
+        return arrays.as_float(labels)
+
+
+class MixUp(_Mixing):
+    """Blends each image with the one before it. Its own share is drawn from Beta(`alpha`, `alpha`).
+
+    Class numbers become one-hot, which takes `num_classes`, and are blended in the same shares.
+    """
+
+    draws = 1
+
+    def mixed(self, images: Any, partners: Any, shares: Array, draws: Array) -> tuple[Any, Array]:
+        return arrays.in_pieces(_blend, images, partners, shares), shares
+
+
+class CutMix(_Mixing):
+    """Pastes into each image a box of the one before it. The share left is drawn from Beta(`alpha`, `alpha`).
+
+    Class numbers become one-hot, which takes `num_classes`, and are blended by the areas after clipping the box.
+    """
+
+    draws = 3
+
+    def mixed(self, images: Any, partners: Any, shares: Array, draws: Array) -> tuple[Any, Array]:
+        count, height, width = arrays.as_images(images, self.name).shape[:3]
+        rows, columns = _inside(height, shares, draws[:, 1]), _inside(width, shares, draws[:, 2])
+        kept = 1 - rows.mean(axis=1) * columns.mean(axis=1)
+        xp, flat = arrays.namespace(images), (count, height, -1)
+        # The channels of a whole row of pixels are one axis, since a loop over three numbers is slow.
+        columns = np.repeat(columns, images.shape[3] if images.ndim == 4 else 1, axis=1)
+        box = arrays.beside(rows[:, :, None], images) & arrays.beside(columns[:, None, :], images)
+        return xp.reshape(xp.where(box, xp.reshape(partners, flat), xp.reshape(images, flat)), images.shape), kept
+
+
+def _inside(length: int, shares: Array, draws: Array) -> Array:
+    """Which places along one side lie in each sample's box."""
+    centres, reach = np.floor(draws * length)[:, None], np.floor(np.sqrt(1 - shares) * length / 2)[:, None]
+    places = np.arange(length)
+    inside: Array = (places >= centres - reach) & (places < centres + reach)
+    return inside
+
+
+def _partners(values: Any, valid: Any) -> Any:
+    """Padding is nobody's partner: the sample after it is mixed with itself."""
+    xp = arrays.namespace(values)
+    partners = xp.roll(values, 1, axis=0)
+    if valid is None:
+        return partners
+    valid = arrays.beside(valid, values) if isinstance(valid, np.ndarray) else valid
+    return xp.where(xp.reshape(xp.roll(valid, 1), (-1, *[1] * (values.ndim - 1))), partners, values)
+
+
+def _blend(own: Any, other: Any, shares: Array) -> Any:
+    values, base = arrays.as_float(own), arrays.as_float(other)
+    weights = arrays.beside(shares.reshape(-1, *[1] * (own.ndim - 1)), values, values.dtype)
+    return arrays.rounded_to(base + (values - base) * weights, own.dtype)
