@@ -9,6 +9,8 @@ from itertools import islice
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+
 from stoker.errors import StateError
 from stoker.operators.calling import name_of
 from stoker.plan.node import Node, Scope
@@ -17,9 +19,11 @@ from stoker.runtime.chunk import Chunk, Rows, State, new_tags, position_trail
 from stoker.runtime.cursor import Cursor
 from stoker.runtime.frozen import frozen
 from stoker.runtime.lifetime import Lifetime, Signal
+from stoker.runtime.statistics import Meter
 
 _END = object()
 _MOST_ROWS = 4096
+_METERED_SECONDS = 0.002
 _REMARK_SECONDS, _WARNING_SECONDS = 0.1, 10.0
 _ADVICE = (
     "{name} is the slow stage, and a generator can only run on one thread. Move the body of its loop into a function "
@@ -111,6 +115,9 @@ class _Ahead(_Generated):
         self._limit = 0
         self._start, self._held_up_seconds = perf_counter(), 0.0
         self._filled, self._emptied = Signal(), Signal()
+        # The node's own meter times the generator. This one keeps waits for it out of the reader's.
+        self.meter = Meter()
+        self._size = 0  # of what has been queued since the queue was last emptied
         self._account = scope.resources.ledger.account(scope.lifetime)
         scope.lifetime.on_stop(self._filled.notify)
         scope.lifetime.on_stop(self._emptied.notify)
@@ -145,24 +152,34 @@ class _Ahead(_Generated):
             _warn_once(advice)
 
     def _produce(self) -> None:
-        queue, stopped = self._queue, self._scope.lifetime.stopped
-        most_bytes = self._scope.resources.ledger.chunk_bytes
-        size = 0
+        queue, stopped, resources = self._queue, self._scope.lifetime.stopped, self._scope.resources
+        meter, most_bytes = resources.statistics.meter(self._node), resources.ledger.chunk_bytes
         try:
-            for element in self._elements:
-                size += nests.size_of(element)
-                queue.append(element)
-                if len(queue) <= 1:
-                    self._filled.notify()
-                if len(queue) >= self._limit or size >= most_bytes:
-                    self._account.adjust(size - self._account.held)
+            while not stopped and meter.measure(self._queue_some, most_bytes) is not None:
+                if len(queue) >= self._limit or self._size >= most_bytes:
+                    self._account.adjust(self._size - self._account.held)
                     while queue and not stopped:
                         self._emptied.wait()
-                    size = 0
-                if stopped:
-                    break
+                    self._size = 0
         except BaseException as error:
             self._error = error
         del self._elements  # Runs the generator's `finally` here, on the thread that it has always had.
         queue.append(_END)
         self._filled.notify()
+
+    def _queue_some(self, most_bytes: int) -> Chunk | None:
+        """Until the queue is full, or for a while. Returns a chunk with no values, for the meter; None at the end."""
+        queue, stopped, due = self._queue, self._scope.lifetime.stopped, perf_counter() + _METERED_SECONDS
+        count, size = 0, self._size
+        for element in self._elements:
+            count += 1
+            size += nests.size_of(element)
+            queue.append(element)
+            if len(queue) <= 1:
+                self._filled.notify()
+                if perf_counter() > due:
+                    break
+            if len(queue) >= self._limit or size >= most_bytes or stopped:
+                break
+        made, self._size = Rows([], size - self._size), size
+        return Chunk(made, np.empty((count, 0), np.int64)) if count else None

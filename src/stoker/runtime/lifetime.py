@@ -39,6 +39,10 @@ class Signal:
         on another thread, would not end it."""
         self._quiet.acquire(timeout=0.1 if threading.get_ident() == threading.main_thread().ident else -1)
 
+    def sleep(self, seconds: float) -> None:
+        """Returns sooner if there is news."""
+        self._quiet.acquire(timeout=seconds)
+
 
 class Lifetime:
     """A pass, or a part of one that can end sooner. Stopping it stops its children."""

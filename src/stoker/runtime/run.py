@@ -57,9 +57,9 @@ class Resources:
         self.skipped: dict[tuple[str, str], Skipped] = {}
 
     def nested(self) -> Resources:
-        """For a pipeline within an element. Its measurements go with it, or they would pile up."""
+        """For a pipeline within an element. Its placements go with it, or they would pile up."""
         nested = copy.copy(self)
-        nested.statistics, nested.placements = Statistics(), {}
+        nested.statistics, nested.placements = Statistics(self.statistics), {}
         return nested
 
     def close(self) -> None:

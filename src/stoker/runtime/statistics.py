@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
 import weakref
 from collections import Counter, deque
@@ -10,7 +11,7 @@ from collections.abc import Callable
 from time import perf_counter, thread_time
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from stoker._native import gil_wait_seconds
+from stoker._native import core_wait_seconds, gil_wait_seconds
 from stoker.runtime.chunk import Chunk
 
 Result = TypeVar("Result", Chunk, Chunk | None)
@@ -21,18 +22,26 @@ Span: TypeAlias = tuple[float, float, str, int]
 
 MOST_SPANS = 512
 _MOST_STACKS = 2000
+_MOST_INNER_METERS = 64
 _WEIGHED_EVERY = 16  # chunks
+_STALL_SECONDS = 0.001  # After this long off the CPU, it is worth asking the system whether it had no core to give.
 
 
 class Activity:
     """What one thread is doing."""
 
-    __slots__ = ("__weakref__", "cpu_seconds", "gil_seconds", "meter", "name", "seconds")
+    __slots__ = ("__weakref__", "core_seconds", "cpu_seconds", "gil_seconds", "meter", "name", "seconds")
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.meter: Meter | None = None  # the innermost that is running
         self.seconds = self.cpu_seconds = self.gil_seconds = 0.0  # that its meters have claimed
+        self.core_seconds = core_wait_seconds()
+
+    def waited_for_core(self, most: float) -> float:
+        """Since it was last asked."""
+        before, self.core_seconds = self.core_seconds, core_wait_seconds()
+        return max(min(self.core_seconds - before, most), 0.0)
 
 
 activities: weakref.WeakValueDictionary[int, Activity] = weakref.WeakValueDictionary()  # by thread
@@ -62,6 +71,7 @@ class Totals(NamedTuple):
     seconds: float = 0.0
     cpu_seconds: float = 0.0
     gil_seconds: float = 0.0  # waiting to get it back after a native call
+    core_seconds: float = 0.0  # ready to run, with no core free
     storage_seconds: float = 0.0
     storage_bytes: int = 0
     requests: int = 0
@@ -80,7 +90,7 @@ class Meter:
     def __init__(self) -> None:
         self.chunks = self.rows = self.failures = self.storage_bytes = self.requests = 0
         self.weighed_rows = self.weighed_bytes = 0
-        self.seconds = self.cpu_seconds = self.gil_seconds = self.storage_seconds = 0.0
+        self.seconds = self.cpu_seconds = self.gil_seconds = self.core_seconds = self.storage_seconds = 0.0
         self.remote_seconds = self.remote_cpu_seconds = 0.0
         self.spans: deque[Span] = deque(maxlen=MOST_SPANS)
         self.stacks: dict[Stack, int] = {}
@@ -106,6 +116,8 @@ class Meter:
             self.seconds += seconds
             self.cpu_seconds += cpu_seconds
             self.gil_seconds += gil_seconds
+            if seconds - cpu_seconds > _STALL_SECONDS:
+                self.core_seconds += activity.waited_for_core(seconds - cpu_seconds - gil_seconds)
             if chunk is not None:
                 rows = len(chunk.tags)
                 if rows and not (self.chunks % _WEIGHED_EVERY and self.weighed_rows):
@@ -149,13 +161,23 @@ class Consumer:
 
     def __init__(self) -> None:
         self.delivered = 0
+        self.waits: deque[tuple[float, float]] = deque(maxlen=MOST_SPANS)  # the latest, each with its start and end
         self._waited: tuple[float, float | None] = (0.0, None)  # in all, and since when. Other threads read it.
 
     def begin_wait(self) -> None:
         self._waited = (self._waited[0], perf_counter())
 
-    def end_wait(self) -> None:
-        self._waited = (self.waited_seconds(), None)
+    def end_wait(self) -> float:
+        """Returns the time."""
+        (total, since), now = self._waited, perf_counter()
+        if since is not None:
+            self._waited = (total + now - since, None)
+            self.waits.append((since, now))
+        return now
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._waited[1] is not None
 
     def waited_seconds(self) -> float:
         total, since = self._waited
@@ -163,9 +185,22 @@ class Consumer:
 
 
 class Statistics:
-    def __init__(self) -> None:
+    def __init__(self, outer: Statistics | None = None) -> None:
+        """`outer`: those of the pipeline within one of whose elements this one runs."""
         self.meters: dict[object, Meter] = {}  # by plan node or step
         self.remarks: dict[object, str] = {}  # what `explain` should say about one
+        # All inner pipelines share a meter for each kind of operator. It is kept with the first such operator.
+        self.inner: dict[tuple[type, str], tuple[object, Meter]] = outer.inner if outer else {}
+        self._is_inner = outer is not None
 
     def meter(self, owner: object) -> Meter:
-        return self.meters.get(owner) or self.meters.setdefault(owner, Meter())
+        return self.meters.get(owner) or self.meters.setdefault(owner, self._new_meter(owner))
+
+    def _new_meter(self, owner: Any) -> Meter:
+        if not self._is_inner:
+            return Meter()
+        # The arguments of a source, such as its file, differ from one element to the next.
+        key = type(owner), owner.label() if hasattr(owner, "function") else re.sub(r"\(.*?\)", "(...)", owner.label())
+        if key not in self.inner and len(self.inner) >= _MOST_INNER_METERS:
+            return Meter()
+        return self.inner.setdefault(key, (owner, Meter()))[1]
