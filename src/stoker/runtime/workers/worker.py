@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from stoker import _native
 from stoker.machine import limits
-from stoker.runtime import registries
+from stoker.runtime import registries, sampler
 from stoker.runtime.chunk import Chunk
 from stoker.runtime.lifetime import Lifetime
 from stoker.runtime.run import Context, Task
@@ -136,6 +136,7 @@ class _Worker:
             generators.reseed_globals()  # The job before may have seeded them.
             registries.adopt(job.registered)
         self._last = name
+        sampler.sample_task()
         while True:
             try:
                 message, table = unpack(parts if job.settled else _copied(parts), job.table)
