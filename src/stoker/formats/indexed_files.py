@@ -59,9 +59,6 @@ class IndexableStream(FileStream):
 
     more_splits = "Write more files, or pass index= or shuffle() to split by position."
 
-    def compression(self, files: Any, number: int) -> str | None:
-        raise NotImplementedError
-
     def length(self) -> int | None:
         return self.files.index().count if self.uses_index else None
 

@@ -42,6 +42,8 @@ class Splits:
     size_left: Callable[[int, State | None], int]  # about how many bytes of a split lie after a state
     mix_seed: tuple[int, bool] | None
     lap: int
+    # Is told the splits that a lane opens next, their states, whether they are strided, and the number of lanes.
+    foresee: Callable[[dict[int, State | None], bool, int], None] | None = None
 
     def open(self, open_split: OpenSplit, share: Share | None, state: State | None) -> Cursor:
         if share is None:
@@ -107,7 +109,11 @@ class Splits:
                 if number == len(lanes[lane]):
                     return None
                 split = lanes[lane][number]
-                return open_split(split, saved or work.starts[split], work.shared)
+                cursor = open_split(split, saved or work.starts[split], work.shared)
+                if self.foresee:
+                    later = lanes[lane][number + 1 : number + 1 + MOST_LANES]
+                    self.foresee({other: work.starts[other] for other in later}, work.shared, len(lanes))
+                return cursor
 
             return Chain(open_part, state)
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import zlib
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from stoker.errors import StorageError
 from stoker.formats.splits import Splits
 from stoker.plan.node import Hints, Node, Scope
 from stoker.plan.stage import Stage
@@ -16,6 +18,7 @@ from stoker.runtime.chunk import State
 from stoker.runtime.cursor import Cursor
 from stoker.runtime.frozen import frozen
 from stoker.runtime.shares import Dealt, Share
+from stoker.storage.compression import SIGNATURE_BYTES, identify
 from stoker.storage.files import Files
 
 
@@ -45,6 +48,10 @@ class FileSource(Node):
     def reads_data(self) -> bool:
         return True
 
+    @property
+    def reads_files(self) -> bool:
+        return True
+
     def pinned(self) -> Node:
         files = self.files.current()
         return self if files is self.files else dataclasses.replace(self, files=files)
@@ -67,6 +74,7 @@ class FileStream(FileSource):
 
     split_name: ClassVar[str] = "files"
     more_splits: ClassVar[str] = "Write more files."
+    seeks: ClassVar[bool] = True  # opening a plain split at a state costs little
 
     def open_split(self, split: int, state: State | None, scope: Scope, strided: bool) -> Cursor:
         """The rows of one split, from its start or from a state of its trail. One thread runs it, so keep it cheap.
@@ -83,6 +91,9 @@ class FileStream(FileSource):
     def steps(self) -> tuple[Step, ...]:
         """What turns the chunks of `open_split` into elements, in parallel."""
         raise NotImplementedError
+
+    def compression(self, files: Any, number: int) -> str | None:
+        return identify(files.read(number, 0, SIGNATURE_BYTES))
 
     def split_order(self) -> Sequence[int]:
         """The splits, numbered as they are read, in an order on which ranks agree however each has listed them."""
@@ -127,12 +138,13 @@ class Scan(Node):
     """The sequential part of a stream: says where the next rows lie."""
 
     source: FileStream
+    afar: bool = dataclasses.field(default=False, kw_only=True)  # its splits are read by Ray tasks
 
     def label(self) -> str:
         source = self.source
         own = f" for rank {self.share.rank} of {self.share.world}" if self.share else ""
         mixing = f", mixing the {source.split_name}" if source.mix_seed else ""
-        return f"{source.label()}: find {source.row_name}s{own}{mixing}"
+        return f"{source.label()}: find {source.row_name}s{own}{mixing}{', on Ray' * self.afar}"
 
     def signature(self, rows_pinned: bool) -> str | None:
         return self.source.signature(rows_pinned)
@@ -144,6 +156,17 @@ class Scan(Node):
     def share(self) -> Share | None:
         return self.source.own
 
+    @property
+    def reads_files(self) -> bool:
+        return True
+
+    def on_cluster(self) -> Node:
+        """Each task would have to unpack a compressed file from its start."""
+        with contextlib.suppress(StorageError):  # Reading reports it.
+            if self.source.compression(self.source.files, 0):
+                return self
+        return dataclasses.replace(self, afar=True)
+
     def for_rank(self, share: Share) -> Node:
         return Scan((), dataclasses.replace(self.source, own=share)) if self.share else self
 
@@ -154,6 +177,12 @@ class Scan(Node):
         return self._splits(lap).reshare(states, share)
 
     def open(self, scope: Scope, state: State | None) -> Cursor:
+        if self.afar and not scope.inline:
+            from stoker.formats.afar import Afar
+
+            afar = Afar(self.source, scope)
+            return dataclasses.replace(self._splits(scope.lap), foresee=afar.foresee).open(afar.open, self.share, state)
+
         def open_split(split: int, saved: State | None, strided: bool) -> Cursor:
             return self.source.open_split(split, saved, scope, strided)
 

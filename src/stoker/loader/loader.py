@@ -100,7 +100,7 @@ class Loader:
     def _planned(self) -> Node:
         root = self._root.pinned()
         if self._plan is None or root is not self._root:
-            self._root, self._plan = root, plan(root)
+            self._root, self._plan = root, plan(root, self._resources.settings.executor)
             self._signature = signature_of(self._plan)
         return self._plan
 

@@ -9,7 +9,7 @@ from stoker import _native
 from stoker.errors import PipelineError, whole_number
 from stoker.runtime.ragged import Array
 
-EXECUTORS = ("inline", "threads", "processes")
+EXECUTORS = ("inline", "threads", "processes", "ray")
 
 
 def checked_weights(name: str, given: ArrayLike) -> Array:

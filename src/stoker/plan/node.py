@@ -176,6 +176,20 @@ class Node:
         return False
 
     @property
+    def reads_files(self) -> bool:
+        """It is a source whose rows lie in files, which another machine could read."""
+        return False
+
+    @property
+    def lets_steps_in(self) -> bool:
+        """It only watches the failures of its input, so the steps after it may run before it."""
+        return False
+
+    def on_cluster(self) -> Node:
+        """This node for a reader whose tasks run on Ray."""
+        return self
+
+    @property
     def buffered(self) -> bool:
         """Its rows are made ahead on other threads, so that reading them costs next to nothing."""
         return False

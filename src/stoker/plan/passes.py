@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 
+from stoker.plan.cluster import send_to_cluster
 from stoker.plan.node import Hints, Node, rewritten
 from stoker.plan.positions import by_position
 from stoker.plan.stage import Stage
@@ -12,8 +14,10 @@ from stoker.plan.step import Overrides, Work
 _NO_HINTS = Hints()
 
 
-def plan(root: Node) -> Node:
-    for rewrite in (split_between_ranks, pick_rows_first, pass_hints_on, lower, fuse, place, prefetch):
+def plan(root: Node, executor: str | None = None) -> Node:
+    """`executor` is the loader's."""
+    send = functools.partial(send_to_cluster, everything=executor == "ray")
+    for rewrite in (split_between_ranks, pick_rows_first, pass_hints_on, lower, fuse, send, place, prefetch):
         root = rewrite(root)
     return root
 

@@ -66,7 +66,9 @@ class Gather(Step):
             return Overrides("inline")
         calls = [given.parallel_calls for given in inside if given.parallel_calls]
         executors = {given.executor for given in inside}
-        executor = "processes" if "processes" in executors and "threads" not in executors else None
+        executor = next(
+            (name for name in ("processes", "ray") if name in executors and "threads" not in executors), None
+        )
         return Overrides(executor, min(calls, default=None), isolated=any(given.isolated for given in inside))
 
 
@@ -110,6 +112,12 @@ class Positions(Node):
 
     def length(self) -> int | None:
         return self.subject.length()
+
+    @property
+    def reads_files(self) -> bool:
+        """If nothing but files is read: what lies in this process's memory is best fetched here."""
+        sources = [node for node in self.subject.walk() if not node.parents and (node.reads_data or node.python)]
+        return bool(sources) and all(node.reads_files for node in sources)
 
     @property
     def share(self) -> Share | None:

@@ -127,6 +127,7 @@ class Stage(Node):
             batch_size=self.batch_size,
             fixed_rows=settings.chunk_rows or (_ALL_THAT_IS_READY if passes_on else None),
             views=all(step.makes_views for step in self.steps) and bool(self.steps),
+            cluster=bounds.start.cluster,
         )
         return Placement(
             self.label(),

@@ -114,7 +114,7 @@ _roots: set[Lifetime] = set()
 
 
 @atexit.register
-def _close_all() -> None:
+def close_all() -> None:
     for root in list(_roots):
         root.stop()
     threads = [thread for thread in threading.enumerate() if thread.name.startswith(_PREFIX)]

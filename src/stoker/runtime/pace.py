@@ -11,6 +11,7 @@ from stoker.runtime.memory import Ledger, Sweeper
 _THREAD_SECONDS = 0.003
 _PROCESS_SECONDS = 0.03
 _LONGEST_SECONDS = 0.1
+_CLUSTER_SECONDS = 0.2  # One driver can hand Ray only a few thousand tasks a second.
 _MOST_ROWS = 16384
 # A function that mostly waits gets chunks with this much computing in them, if they take no longer than that.
 _WAITING_CPU_SECONDS, _WAITING_SECONDS = 0.0005, 0.03
@@ -40,6 +41,7 @@ class Pace:
         batch_size: int,
         fixed_rows: int | None,
         views: bool = False,
+        cluster: bool = False,
     ) -> None:
         """`views`: its results are views of its input, so that small chunks would save no memory."""
         self.granule = granule  # a chunk is always a multiple of this
@@ -47,11 +49,11 @@ class Pace:
         self.rows = fixed_rows or granule
         self.row_bytes = 0
         self.why = "to begin with"
-        self.seconds = _THREAD_SECONDS  # that a chunk should take
+        self.seconds = _CLUSTER_SECONDS if cluster else _THREAD_SECONDS  # that a chunk should take
         # Chunks are this many times larger while each hand-over is slow, as when the trainer holds the GIL.
         self.stretch = 1
         self.woken_late = 0.0  # the seconds that a thread took to go on, once there was room for the latest chunk
-        self._ledger, self._python = ledger, python
+        self._ledger, self._python, self._cluster = ledger, python, cluster
         self._least_stretch = _MOST_STRETCH if views else 1
         self._fixed = fixed_rows is not None
         self._costs: deque[float] = deque(maxlen=3)
@@ -91,6 +93,8 @@ class Pace:
         self._stretch(cost.stalled_seconds + self.woken_late, each * self.rows)
         self._remote, self.woken_late = cost.remote, 0.0
         self.seconds = min((_PROCESS_SECONDS if cost.remote else _THREAD_SECONDS) * self.stretch, _LONGEST_SECONDS)
+        if cost.remote and self._cluster:
+            self.seconds = _CLUSTER_SECONDS
         best = int(self.seconds / each)
         if crowded and self._python:
             best = max(best, int(min(_WAITING_CPU_SECONDS * rows / (cost.cpu_seconds or 1), _WAITING_SECONDS / each)))

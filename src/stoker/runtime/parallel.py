@@ -89,6 +89,7 @@ class Threaded(Cursor):
         if not self._fed and not self._threads:
             self._can_inline = self._ahead is None and on_pipeline_thread()
             self._placement.has_own_thread = not self._can_inline
+            self._placement.begin(self._context)
         # The window opens a step at a time, and past the least only when the reader has to wait. So a glance
         # at one batch stays cheap, and a slow trainer on a large host does not get a queue for every core.
         widen = self._window < _LEAST_WINDOW or self._taken not in self._results

@@ -1,8 +1,10 @@
-"""Runs each task of a stage where its tuner says, here or in a worker, and measures it."""
+"""Runs each task of a stage where its tuner says, here, in a worker or on Ray, and measures it."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
+import logging
 import threading
 import traceback
 from collections import Counter
@@ -20,7 +22,9 @@ from stoker.runtime.run import Context, Task
 from stoker.runtime.tuner import Tuner
 
 if TYPE_CHECKING:
+    from stoker.runtime.cluster.remote import OnRay
     from stoker.runtime.workers.remote import Remote
+    from stoker.runtime.workers.worker import Done
 
 _DOUBTED_FAILURES = 3  # of each kind
 
@@ -48,6 +52,13 @@ def _kind(error: BaseException) -> object:
     return type(error).__name__, *lines[-1:]
 
 
+def _counted(reply: Done, rows: int, seconds: float, queued: float, context: Context) -> tuple[Chunk, Cost]:
+    for owner, totals in reply.meters:
+        context.statistics.meter(owner).add(*totals)
+    stalled = max(seconds - queued - reply.seconds, 0)
+    return reply.chunk, Cost(rows, 0, seconds, reply.cpu_seconds, stalled, remote=True)
+
+
 class Placement:
     """One for each stage of a loader."""
 
@@ -73,6 +84,12 @@ class Placement:
         self._moved = False
         self._asked = tuner.choice.processes
         self._engagement: _Engagement | None = None
+        self._on_ray: OnRay | None = None
+        self._on_cluster = tuner.choice.cluster
+        if self._on_cluster:
+            from stoker.runtime.cluster.held import Fetching
+
+            self._task = Fetching(task)
         self._engaging, self._hiring = threading.RLock(), threading.Lock()
 
     def run(self, chunk: Chunk, context: Context) -> Iterator[tuple[Chunk, int]]:
@@ -94,9 +111,16 @@ class Placement:
             self.tuner.observe(cost)
             yield result, size
 
+    def begin(self, context: Context) -> None:
+        """Before its threads start, since their number follows the cluster."""
+        if self.tuner.choice.cluster:
+            from stoker.runtime.cluster.connection import connect
+
+            self.tuner.follow(connect(context.lifetime).cpus())
+
     def release(self) -> None:
         """Lets the workers forget the job."""
-        self._engagement = None
+        self._engagement = self._on_ray = None
 
     def _here(self, chunk: Chunk, context: Context) -> Iterator[tuple[Chunk, Cost]]:
         rows = len(chunk)
@@ -134,11 +158,14 @@ class Placement:
         done, count = 0, len(chunk)
         suspect = 0  # rows before this one go singly, since one of them kills workers
         try:
-            engagement = self._ready(chunk, context)
+            if self._on_cluster:
+                attempt = functools.partial(self._attempt_on_ray, self._ready_on_ray(context))
+            else:
+                attempt = functools.partial(self._attempt, self._ready(chunk, context))
             while done < count:
                 stop = done + 1 if done < suspect else min(done + self.pace.rows, count) if done else count
                 piece = chunk if stop - done == count else chunk.take(slice(done, stop))
-                if (outcome := self._attempt(engagement, piece, context)) is None:
+                if (outcome := attempt(piece, context)) is None:
                     suspect = stop
                     continue
                 done += outcome[1].rows
@@ -152,6 +179,8 @@ class Placement:
                     f"{self.name} has seed_globals=True, which needs worker processes, but {error}. "
                     'Pass executor="inline".'
                 ) from None
+            if self._on_cluster and not self.tuner.refusal:
+                logging.getLogger("stoker").warning(f"{self.name} goes on here, and not on Ray, since {error}.")
             self.tuner.refuse(str(error), one_thread=self._asked and getattr(error, "one_thread", False))
             yield from self._here(chunk.take(slice(done, None)), context)
 
@@ -195,10 +224,28 @@ class Placement:
         seconds, rows = perf_counter() - start, len(piece) - reply.unfinished
         if reply.chunk.failures and not self._asked and engagement.doubts(piece, reply.chunk):
             check_failures(self._task, engagement.remote, piece.take(slice(rows)), reply.chunk, context)
-        for owner, totals in reply.meters:
-            context.statistics.meter(owner).add(*totals)
-        stalled = max(seconds - queued - reply.seconds, 0)
-        return reply.chunk, Cost(rows, 0, seconds, reply.cpu_seconds, stalled, remote=True)
+        return _counted(reply, rows, seconds, queued, context)
+
+    def _ready_on_ray(self, context: Context) -> OnRay:
+        from stoker.runtime.cluster.remote import OnRay
+
+        with self._engaging:
+            remote = self._on_ray
+            if remote is None or remote.lifetime is not context.lifetime.root:
+                remote = self._on_ray = OnRay(self._task, self._noted, self.name, context.lifetime)
+            self.tuner.follow(remote.cluster.cpus())
+        return remote
+
+    def _attempt_on_ray(self, remote: OnRay, piece: Chunk, context: Context) -> tuple[Chunk, Cost] | None:
+        """See `_attempt`. Here it is Ray that tries again."""
+        from stoker.runtime.workers.process import Died
+
+        start = perf_counter()
+        try:
+            reply = remote.run(piece, context)
+        except Died as death:
+            return None if len(piece) > 1 else (self._blame(piece, str(death), context), Cost(1, 0, 0, 0, 0))
+        return _counted(reply, len(piece) - reply.unfinished, perf_counter() - start, 0, context)
 
     def _blame(self, row: Chunk, ending: str, context: Context) -> Chunk:
         """The row as a failure. A task that calls nothing of the user's finds out which element it is."""

@@ -34,6 +34,7 @@ _DEEPENED_BYTES = 32 << 20  # A queue is not made deeper than its threads need i
 # Workers take about this long to start, so they are started once as much time has been lost for want of them.
 _HIRING_SECONDS = 0.2
 _ONE_CORE, _DOUBT = 1.15, 3
+_TASKS_PER_CPU = 1.25
 # A stage that computes for this share of the time may be keeping the GIL from the consumer. Its rate then follows the
 # consumer's steps, so it is compared over longer spells.
 _HOGGING, _LONG_SECONDS, _HOGGING_PAUSE_SECONDS = 0.3, 1.0, 30.0
@@ -43,8 +44,11 @@ _lost_seconds = 0.0  # by all stages, since workers outlast each
 class Choice(NamedTuple):
     width: int  # tasks at once. With 0, its reader runs them, unless that is the consumer.
     processes: bool = False
+    cluster: bool = False  # the processes are Ray's
 
     def __str__(self) -> str:
+        if self.cluster:
+            return f"Ray, up to {self.width} task{'s' * (self.width != 1)} at once"
         if self.processes:
             return f"{self.width} process{'es' * (self.width != 1)}"
         return f"{max(self.width, 1)} thread{'s' * (self.width > 1)}"
@@ -192,6 +196,10 @@ class Tuner:
     def decide(self, review: _Review) -> None:
         bounds, choice = self.bounds, self.choice
         self._alone_seconds = min(self._alone_seconds, review.row_seconds)
+        if choice.cluster:  # A task holds a CPU only while it runs, so a full queue gives them back by itself.
+            if review.waited >= _STARVED:
+                self._deepen(review)
+            return
         if self._trial and self._trial.hogging:
             self._judge_hogging(self._trial, review)
             return
@@ -215,12 +223,15 @@ class Tuner:
         if review.working >= _SATURATED * choice.width:
             self._widen(review)
             return
-        if min(review.blocked, review.awaited) > 0.1 and self.deepening < _MOST_DEEPENING:
-            self.deepening *= 2
+        self._deepen(review)
         # Threads that queue for the GIL between their tasks look idle. Together they do the work of one.
         as_one = any(_SATURATED <= work <= _ONE_CORE for work in (review.cores, review.rate * self._alone_seconds))
         if as_one and not choice.processes and review.awaited > 0.5:
             self._hire(review)
+
+    def _deepen(self, review: _Review) -> None:
+        if min(review.blocked, review.awaited) > 0.1 and self.deepening < _MOST_DEEPENING:
+            self.deepening *= 2
 
     def _long_spell(self, review: _Review) -> _Review | None:
         """The mean of the latest reviews, each time that there are enough."""
@@ -357,6 +368,16 @@ class Tuner:
         with self._lock:
             if self.choice.processes and count < self.choice.width:
                 self._choose(Choice(count, processes=True), f"no more fit, as {self._crew.shortage()}")
+
+    def follow(self, cpus: int) -> None:
+        """The Ray cluster has this many now. A few more tasks than that hide the trips to it and back."""
+        with self._lock:
+            if self.choice.cluster:
+                wanted, most = max(math.ceil(_TASKS_PER_CPU * cpus), 1), self.bounds.most_processes
+                why = f"the cluster has {cpus} CPU{'s' * (cpus != 1)}"
+                if most < wanted:
+                    why += ", but workers=, num_parallel_calls or the memory budget allows no more"
+                self._choose(self.choice._replace(width=min(wanted, most)), why)
 
     def refuse(self, reason: str, *, one_thread: bool) -> None:
         """It cannot run in processes."""

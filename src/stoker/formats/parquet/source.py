@@ -28,6 +28,7 @@ class Parquet(FileStream):
     call = "read_parquet"
     split_name = "row groups"
     more_splits = "Write the files with a smaller row_group_size."
+    seeks = False
 
     def length(self) -> int | None:
         files, (rank, world) = self.files, self.own_share()

@@ -104,6 +104,10 @@ class Verified(Node):
         return self.parent.buffered
 
     @property
+    def lets_steps_in(self) -> bool:
+        return True
+
+    @property
     def granule(self) -> int:
         return self.parent.granule
 

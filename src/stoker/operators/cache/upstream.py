@@ -56,7 +56,8 @@ class Upstream:
     def needs_workers(self, executor: str | None) -> bool:
         """Whether, with this setting of the loader, some function must not run on a thread of this process."""
         given = [node.step.overrides for node in self.node.walk() if isinstance(node, Apply)]
-        return executor == "processes" or any(own.isolated or own.executor == "processes" for own in given)
+        apart = ("processes", "ray")
+        return executor in apart or any(own.isolated or own.executor in apart for own in given)
 
     def gather(self, tags: Array, context: Context) -> Chunk:
         """Computes rows of a positional pipeline. They keep these tags."""

@@ -15,15 +15,16 @@ from stoker.runtime import registries
 from stoker.runtime.lifetime import Lifetime, Stopped
 from stoker.runtime.run import Task
 from stoker.runtime.workers import generators, modules, packing
-from stoker.runtime.workers.process import Worker, surroundings
+from stoker.runtime.workers.process import Worker
+from stoker.runtime.workers.worker import Surroundings
 
 
 class Job:
     """A task as it was pickled at one moment. A worker loads it once, and knows it by its content."""
 
-    def __init__(self, task: Task, noted: tuple[type, ...], *, exclusive: bool) -> None:
+    def __init__(self, task: Task, noted: tuple[type, ...], *, exclusive: bool, around: Surroundings) -> None:
         parts, self.table = packing.pack((task, registries.copied()), packing.Table(), noted + generators.kinds())
-        self.parts = [pickle.dumps((surroundings(), modules.settings())), *parts]
+        self.parts = [pickle.dumps((around, modules.settings())), *parts]
         self.size = sum(map(len, self.parts))
         self.copied = len(parts[0])  # The other parts are views of the user's arrays.
         digest = hashlib.sha256()

@@ -42,10 +42,14 @@ _POOL_SIZES = (
 _HASH_SEED = str(int.from_bytes(os.urandom(3)) + 1)  # so that hash("a") is at least the same in all workers
 
 
+def variables() -> dict[str, str]:
+    """Those of the environment that a worker must start with."""
+    seed = os.environ.get("PYTHONHASHSEED", "")
+    return dict.fromkeys(_POOL_SIZES, "1") | {"PYTHONHASHSEED": seed if seed.isdigit() else _HASH_SEED}
+
+
 def surroundings() -> Surroundings:
-    environment = {**os.environ, **dict.fromkeys(_POOL_SIZES, "1")}
-    if not environment.get("PYTHONHASHSEED", "").isdigit():
-        environment["PYTHONHASHSEED"] = _HASH_SEED
+    environment = {**os.environ, **variables()}
     folder = None
     with contextlib.suppress(OSError):
         folder = os.getcwd()

@@ -17,7 +17,7 @@ from stoker.runtime.probe import probe
 from stoker.runtime.run import Context, Task
 from stoker.runtime.workers import modules, packing
 from stoker.runtime.workers.pool import POOL, Job
-from stoker.runtime.workers.process import Died, Worker
+from stoker.runtime.workers.process import Died, Worker, surroundings
 from stoker.runtime.workers.worker import Declined, Done, allocator
 
 ATTEMPTS = 3
@@ -36,7 +36,7 @@ class Remote:
             crew.expect(probe(task).least_bytes)
             crew.engage(0, name, fix=fix)
         try:
-            self.job = Job(task, noted, exclusive=exclusive)
+            self.job = Job(task, noted, exclusive=exclusive, around=surroundings())
         except Exception as error:
             raise Unfit(f"it cannot be pickled ({type(error).__name__}: {error})", one_thread=True) from None
         self._name, self._crew, self._fix = name, crew, fix
@@ -87,21 +87,9 @@ class Remote:
 
         With `bare`, the worker is not given the settings of the user's modules first.
         """
-        try:
-            parts, table = packing.pack((chunk, context.most_bytes, context.patience, bare), self.job.table)
-        except Exception as error:
-            raise Unfit(f"its input cannot be pickled ({type(error).__name__}: {error})") from None
+        parts, table = request(self.job, chunk, context, bare=bare)
         parts, queued = self._ask("run", parts, context)
-        try:
-            reply = packing.unpack_reply(parts, table)
-        except Exception as error:
-            raise Unfit(f"its results cannot be unpickled ({type(error).__name__}: {error})") from None
-        if isinstance(reply, Declined):
-            raise Unfit(reply.reason)
-        if isinstance(reply, BaseException):
-            raise reply
-        assert isinstance(reply, Done)
-        return reply, queued
+        return outcome(parts, table), queued
 
     def settings(self, context: Context) -> dict[str, modules.Settings]:
         """See `modules.settings`."""
@@ -169,6 +157,27 @@ class Remote:
         worker.loading = None
         worker.trim()
         return declined
+
+
+def request(job: Job, chunk: Chunk, context: Context, *, bare: bool = False) -> packing.Packed:
+    try:
+        return packing.pack((chunk, context.most_bytes, context.patience, bare), job.table)
+    except Exception as error:
+        raise Unfit(f"its input cannot be pickled ({type(error).__name__}: {error})") from None
+
+
+def outcome(parts: list[Any], table: packing.Table) -> Done:
+    """Reads a worker's answer to a `request`, and raises what the task has raised."""
+    try:
+        reply = packing.unpack_reply(parts, table)
+    except Exception as error:
+        raise Unfit(f"its results cannot be unpickled ({type(error).__name__}: {error})") from None
+    if isinstance(reply, Declined):
+        raise Unfit(reply.reason)
+    if isinstance(reply, BaseException):
+        raise reply
+    assert isinstance(reply, Done)
+    return reply
 
 
 def _patient(lifetime: Lifetime) -> Callable[[], None]:

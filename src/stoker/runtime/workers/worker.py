@@ -60,7 +60,7 @@ class Surroundings(NamedTuple):
 class Order(NamedTuple):
     """The first buffer of each message to a worker."""
 
-    verb: str  # the method of `_Worker`
+    verb: str  # the method of `Runner`
     job: bytes
     forget: list[bytes]  # jobs that have ended
 
@@ -90,10 +90,14 @@ class _Job:
     settled: bool = False  # it has run, and so has imported what it needs
 
 
-class _Worker:
+class Runner:
+    """It takes over its process."""
+
     def __init__(self) -> None:
+        limits.keep_to_one_core()
+        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION, 20, 100)
         self.pool = _native.Pool(_POOL_BYTES)
-        self._jobs: dict[bytes, _Job] = {}
+        self.jobs: dict[bytes, _Job] = {}
         self._surroundings: Surroundings | None = None
         self._lifetime = Lifetime()
         self._in_modules = generators.Copies()
@@ -106,7 +110,7 @@ class _Worker:
 
     def answer(self, order: Order, parts: list[Any]) -> list[Any]:
         for job in order.forget:
-            del self._jobs[job]
+            del self.jobs[job]
             gc.unfreeze()
             self._freeze_due = True
         reply: list[Any] = getattr(self, order.verb)(order.job, parts)
@@ -120,7 +124,7 @@ class _Worker:
                 (task, registered), table = unpack(parts[1:], Table())
         except BaseException as error:
             return _declined("a worker cannot load it", error)
-        self._jobs[name] = job = _Job(task, table, surroundings, settings, registered, generators.Copies())
+        self.jobs[name] = job = _Job(task, table, surroundings, settings, registered, generators.Copies())
         job.copies.watch(table.objects)
         self._look_at_imports()
         self._freeze_due = True
@@ -130,7 +134,7 @@ class _Worker:
         return pack_reply(modules.settings(), Table())
 
     def run(self, name: bytes, parts: list[Any]) -> list[Any]:
-        job = self._jobs[name]
+        job = self.jobs[name]
         self._enter(job.surroundings)
         if name != self._last:
             generators.reseed_globals()  # The job before may have seeded them.
@@ -215,9 +219,7 @@ def main(parent: int, link: int, shared: int) -> None:
     _native.exit_with_parent(parent, link)
     for descriptor in {link, shared} - {-1}:
         os.set_inheritable(descriptor, False)
-    limits.keep_to_one_core()
-    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION, 20, 100)
-    channel, worker = Channel(socket.socket(fileno=link), shared, ticks=False), _Worker()
+    channel, worker = Channel(socket.socket(fileno=link), shared, ticks=False), Runner()
     arrivals = select.poll()
     arrivals.register(link, select.POLLIN)
     with contextlib.suppress(EOFError, ConnectionError):

@@ -1,0 +1,163 @@
+"""Runs the cursors of a stream's splits as Ray tasks, a stretch at a time, so that no file is read on this host.
+
+What a task has read stays in the object store. Only its tags, failures and trail come back, which is all that
+ordering, mixing and saved state need.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from stoker.errors import WorkerError
+from stoker.formats.streams import FileStream
+from stoker.plan.node import Scope
+from stoker.runtime.chunk import TAG_FIELDS, Chunk, Failure, Rows, State, Trail
+from stoker.runtime.cluster import held
+from stoker.runtime.cluster.remote import Begun, OnRay
+from stoker.runtime.crew import Unfit
+from stoker.runtime.cursor import Cursor
+from stoker.runtime.frozen import frozen
+from stoker.runtime.lifetime import Lifetime
+from stoker.runtime.run import Context, Resources, Settings
+
+# Stretches grow, so that the first batch comes soon. A split that cannot seek is read at once, if it can be.
+_FIRST_BYTES, _MOST_BYTES, _WHOLE_BYTES = 1 << 20, 32 << 20, 1 << 30
+_MOST_ROWS, _WHOLE_ROWS, _STEP_ROWS = 1 << 16, 1 << 22, 1 << 12
+
+_remotes: dict[tuple[FileStream, Lifetime], OnRay] = {}  # for each pass, however often a repeat opens the stream
+
+
+class _Request(NamedTuple):
+    split: int
+    state: State | None
+    strided: bool
+    lap: int
+    careful: bool
+    size: int
+
+
+class _Stretch(NamedTuple):
+    size: int
+    trail: Trail | None
+    more: bool
+    failure: Failure | None  # what the cursor raised after these rows
+
+
+def _letter(content: object) -> Chunk:
+    return Chunk(Rows([content], 0), np.empty((0, TAG_FIELDS), np.int64))
+
+
+@frozen
+class _Reading:
+    """The task."""
+
+    source: FileStream
+    memory: int | None
+    budget: int
+
+    def __call__(self, letter: Chunk, context: Context) -> Iterator[Chunk]:
+        split, state, strided, lap, careful, most_bytes = letter.block.rows()[0]
+        resources = Resources(Settings(workers=1, memory=self.memory), 1, self.budget)
+        scope = Scope(resources, Lifetime(context.lifetime), lap, careful=careful)
+        chunks, rows, size, more, failure = list[Chunk](), 0, 0, False, None
+        try:
+            cursor = self.source.open_split(split, state, scope, strided)
+            while chunk := cursor.read(_STEP_ROWS):
+                if more := size >= most_bytes or rows >= (_MOST_ROWS if self.source.seeks else _WHOLE_ROWS):
+                    break
+                chunks.append(chunk)
+                rows, size = rows + len(chunk), size + chunk.nbytes()
+        except Exception as error:
+            failure = Failure(error)
+        finally:
+            scope.lifetime.stop()
+            resources.close()
+        if not chunks:
+            yield _letter(_Stretch(0, None, False, failure))
+            return
+        whole = Chunk.join(chunks)
+        held.left.append((whole.block, rows))
+        yield Chunk(Rows([_Stretch(size, whole.trail, more, failure)], 0), whole.tags, whole.failures)
+
+
+class Afar:
+    """Opens the splits of one source."""
+
+    def __init__(self, source: FileStream, scope: Scope) -> None:
+        self._source, self._scope = source, scope
+        self._foreseen: dict[int, tuple[_Request, Begun]] = {}
+        key, resources = (source, scope.lifetime.root), scope.resources
+        if (remote := _remotes.get(key)) is None:
+            task = _Reading(source, resources.settings.memory, resources.ledger.budget)
+            remote = _remotes[key] = OnRay(task, (), source.label(), scope.lifetime)
+
+            def forget() -> None:
+                _remotes.pop(key, None)
+
+            scope.lifetime.root.on_stop(forget)
+        self._remote = remote
+
+    def _first(self, split: int, state: State | None, strided: bool) -> _Request:
+        size = _FIRST_BYTES if self._source.seeks else _WHOLE_BYTES
+        return _Request(split, state, strided, self._scope.lap, self._scope.careful, size)
+
+    def begin(self, request: _Request) -> Begun:
+        return self._remote.begin(_letter(request), self._scope.context())
+
+    def foresee(self, later: dict[int, State | None], strided: bool, lanes: int) -> None:
+        """Begins as many as the cluster can read side by side."""
+        width = min(self._remote.cluster.cpus(), self._scope.resources.settings.workers or len(later))
+        for split, state in itertools.islice(later.items(), max(width // lanes, 1)):
+            if split not in self._foreseen:
+                request = self._first(split, state, strided)
+                self._foreseen[split] = request, self.begin(request)
+
+    def open(self, split: int, state: State | None, strided: bool) -> Cursor:
+        request = self._first(split, state, strided)
+        foreseen, begun = self._foreseen.pop(split, (None, None))
+        return _Stretches(self, self._source, request, begun if begun and foreseen == request else self.begin(request))
+
+
+class _Stretches(Cursor):
+    """The next stretch is read while the rows of this one are handed out."""
+
+    def __init__(self, afar: Afar, source: FileStream, request: _Request, begun: Begun) -> None:
+        self._afar, self._source, self._request = afar, source, request
+        self._begun: Begun | None = begun
+        self._failure: Failure | None = None
+        self._ready: Chunk | None = None
+        self._given = 0
+
+    def _next(self, most: int) -> Chunk | None:
+        if self._ready is None or self._given >= len(self._ready):
+            self._ready, self._given = self._collected(), 0
+            if self._ready is None:
+                return None
+        # Only what is asked for, since `Cursor` would copy the places of all the rest each time.
+        self._given += most
+        return self._ready.take(slice(self._given - most, self._given))
+
+    def _collected(self) -> Chunk | None:
+        begun, self._begun = self._begun, None
+        if begun:
+            try:
+                done, reference, node = begun.result()
+            except Unfit as unfit:
+                raise WorkerError(f'{self._source.label()} cannot run on Ray: {unfit}. Use "threads".') from None
+            chunk = done.chunk
+            size, trail, more, self._failure = chunk.block.rows()[0]
+            if self._failure:
+                node.locate(self._failure.error)
+            if more:
+                size_next = max(min(4 * self._request.size, _MOST_BYTES), self._request.size)
+                self._request = self._request._replace(state=trail(chunk.mark(-1) + 1), size=size_next)
+                self._begun = self._afar.begin(self._request)
+            if chunk:
+                return Chunk(held.Held.of(reference, len(chunk), size), chunk.tags, chunk.failures, trail)
+        if self._failure:
+            raise self._failure.error
+        return None
