@@ -21,6 +21,7 @@ from stoker.operators.buffered_shuffle import BufferedShuffle
 from stoker.operators.combine import Concatenate, Enumerate
 from stoker.operators.distribute import Distribute, share_for
 from stoker.operators.element import (
+    DeviceMap,
     Filter,
     Map,
     OwnStep,
@@ -62,7 +63,8 @@ class Dataset:
     """
 
     def __init__(self, node: Node) -> None:
-        self._node = node
+        last = next((earlier for earlier in node.history() if earlier.is_last and earlier is not node), None)
+        self._node = last.followed_by(node) if last else node
 
     def _apply(self, step: Step) -> Dataset:
         return Dataset(Apply((self._node,), step))
@@ -76,19 +78,24 @@ class Dataset:
         *,
         executor: str | None = None,
         seed_globals: bool = False,
+        device_ok: bool = False,
     ) -> Dataset:
         """Applies `fn` to each element. If it needs several arguments, it gets a tuple unpacked.
 
         It runs ahead and in parallel, on threads or in processes, so it must be pure and thread-safe.
         `executor="inline"` runs one that is not: in order, on the consumer's thread, with no read-ahead.
         `seed_globals` seeds `random`, NumPy and torch for each element, in worker processes.
-        `fn` may be one of `stoker.transforms`.
+        `fn` may be one of `stoker.transforms`. `device_ok` lets `to_device` run it on torch or JAX arrays.
         """
         given = Overrides(executor_name(executor), optional_count("num_parallel_calls", num_parallel_calls, 1))
         if isinstance(fn, OwnStep):
             return self._apply(fn.step(self._node, given))
         function = UserFunction.of(fn, "map")
-        return Dataset(seeded(self._node, function, given)) if seed_globals else self._apply(Map(function, given))
+        if seed_globals and device_ok:
+            raise PipelineError("seed_globals=True runs a function in a worker, so it cannot be device_ok. Drop one.")
+        if seed_globals:
+            return Dataset(seeded(self._node, function, given))
+        return self._apply((DeviceMap if device_ok else Map)(function, given))
 
     def random_map(self, fn: Callable[..., Any], *, seed: int = 0) -> Dataset:
         """Calls `fn(element, rng)`, with a NumPy generator that is the element's own in each epoch."""
@@ -335,6 +342,16 @@ class Dataset:
     def prefetch(self, buffer_size: int | None = None) -> Dataset:
         """Keeps `buffer_size` elements ready at this point. Without it, prefetching is automatic."""
         return self._apply(Prefetch(optional_count("buffer_size", buffer_size, 0) or None))
+
+    def to_device(self, device: Any, *, placement: str = "device") -> Dataset:
+        """Delivers arrays on a torch device, given as such or by name, or on a JAX device or sharding.
+
+        With `placement="device"`, the transforms and `device_ok` maps at the end of the pipeline run there too.
+        "host" moves none, and "auto" times each cut. Only take, skip, shard, repeat and prefetch may follow.
+        """
+        from stoker.devices.node import to_device
+
+        return Dataset(to_device(self._node, device, placement))
 
     # Running
 

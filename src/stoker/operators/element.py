@@ -58,6 +58,11 @@ class Map(Step):
 
 
 @frozen
+class DeviceMap(Map):
+    """Its function also takes the arrays of a device."""
+
+
+@frozen
 class RandomMap(Map):
     key: int
     counter: Epochs = dataclasses.field(default_factory=Epochs)

@@ -47,6 +47,7 @@ def _running(root: Node) -> Iterator[Node]:
 def _details(node: Node, resources: Resources) -> Iterator[str]:
     if isinstance(node, Stage):
         yield from _placement(node, resources)
+    yield from node.notes()
     for owner in node.steps if isinstance(node, Stage) else [node]:
         if (meter := resources.statistics.meters.get(owner)) and meter.chunks:
             name = f"{owner.label()}: " if isinstance(node, Stage) and len(node.steps) > 1 else ""

@@ -74,6 +74,7 @@ class Node:
     parents: tuple[Node, ...]
     shown: ClassVar[bool] = True  # by explain()
     merges_rows: ClassVar[bool] = False  # a row of it is made of several
+    is_last: ClassVar[bool] = False  # it must stay the root: see `followed_by`
 
     @property
     def parent(self) -> Node:
@@ -103,6 +104,10 @@ class Node:
     def written(self) -> tuple[Sequence[Node], str]:
         """Its inputs and its call, as the user would see them."""
         return self.parents, self.label()
+
+    def notes(self) -> Sequence[str]:
+        """Further lines for `explain`."""
+        return ()
 
     def signature(self, rows_pinned: bool) -> str | None:
         """What must be the same for a saved state to fit. `rows_pinned`: the state names rows of its output."""
@@ -198,6 +203,14 @@ class Node:
     def granule(self) -> int:
         """Its chunks are columns, and multiples of this many rows."""
         return 1
+
+    def followed_by(self, node: Node) -> Node:
+        """For one that `is_last`: the root that stands for `node`, which reads from it."""
+        raise NotImplementedError
+
+    def planned(self, passes: Callable[[Node], Node]) -> Node:
+        """The plan for the pipeline of which it is the root."""
+        return passes(self)
 
     def pinned(self) -> Node:
         """This node over its data as they are now, or itself if nothing has changed."""

@@ -16,6 +16,10 @@ _NO_HINTS = Hints()
 
 def plan(root: Node, executor: str | None = None) -> Node:
     """`executor` is the loader's."""
+    return root.planned(functools.partial(_run_passes, executor=executor))
+
+
+def _run_passes(root: Node, executor: str | None) -> Node:
     send = functools.partial(send_to_cluster, everything=executor == "ray")
     for rewrite in (split_between_ranks, pick_rows_first, pass_hints_on, lower, fuse, send, place, prefetch):
         root = rewrite(root)

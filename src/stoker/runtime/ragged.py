@@ -37,7 +37,7 @@ class RaggedArray:
 
     @property
     def lengths(self) -> NDArray[np.int64]:
-        return np.diff(self.offsets)
+        return self.offsets[1:] - self.offsets[:-1]  # Unlike np.diff, it also works after to_device.
 
     @property
     def dtype(self) -> np.dtype[Any]:

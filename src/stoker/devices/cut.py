@@ -1,0 +1,126 @@
+"""Walks back from the end of a pipeline, to find the longest tail that can run on a device."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from stoker.devices.device import Device
+from stoker.operators.distribute import Distribute
+from stoker.operators.element import DeviceMap, Map, Prefetch
+from stoker.operators.group import Batch
+from stoker.plan.node import Node
+from stoker.plan.stage import Apply
+from stoker.transforms.base import Transform, catalog
+from stoker.transforms.geometric import Geometric
+from stoker.transforms.spatial import RandomFlip
+from stoker.transforms.step import TransformStep
+from stoker.transforms.values import Cast
+
+_UNMARKED = "its function is not marked with device_ok=True"
+_BARRIER = "prefetch is a barrier"
+_NOT_STACKING = "only a batch that does nothing but stack can have maps moved past it"
+_OTHER = "only maps and batch can run on a device"
+_FUSED = "it is fused with the decoding before it"
+
+
+class Cut(NamedTuple):
+    """`host`, then the steps `before` the batch, the `batch` and the steps `after` it. With none before, the batch
+    is part of `host`."""
+
+    host: Node
+    before: tuple[Map, ...]
+    batch: Batch | None
+    after: tuple[Map, ...]
+    stop: Node  # the last operator that could not move
+    why: str
+
+    @property
+    def steps(self) -> tuple[Map, ...]:
+        return self.before + self.after
+
+
+def find_cut(end: Node, device: Device, most: int | None = None, why_no_more: str = "") -> Cut:
+    """The longest tail, or the one of `most` steps."""
+    pads = any(isinstance(node, Distribute) and node.even == "pad" for node in end.walk())
+    moved: list[Map] = []
+
+    def walk_back(node: Node, padded: bool) -> tuple[Node, str]:
+        while not (why := why_no_more if len(moved) == most else _obstacle(node, device, padded)):
+            assert isinstance(node, Apply)
+            assert isinstance(node.step, Map)
+            moved.insert(0, node.step)
+            node = node.parent
+        return node, why
+
+    node, why = walk_back(end, False)
+    after = tuple(moved)
+    if type(node) is not Batch or not node.collate.only_stacks or len(moved) == most:
+        return Cut(node, (), None, after, node, why)
+    stop, why = walk_back(node.parent, pads)
+    before = tuple(moved[: len(moved) - len(after)])
+    return Cut(stop if before else node, before, node if before else None, after, stop, why)
+
+
+def _obstacle(node: Node, device: Device, padded: bool) -> str | None:
+    step = node.step if isinstance(node, Apply) else None
+    if isinstance(step, Prefetch):
+        return _BARRIER
+    if not node.parents:
+        return "it is the source"
+    if isinstance(node, Batch):
+        return "only the last batch can have maps moved past it" if _stacks(node) else _NOT_STACKING
+    if not isinstance(step, DeviceMap | TransformStep):
+        return _UNMARKED if type(step) is Map else _OTHER
+    if step.given.executor:
+        return f"it was given executor={step.given.executor!r}"
+    if not isinstance(step, TransformStep):
+        return None
+    transform = step.transform
+    if padded and transform.draws:
+        return 'even="pad" repeats a row with its random draws, so they are made before the padding is'
+    if isinstance(transform, Cast) and transform.dtype != "bfloat16" and not device.holds(np.dtype(transform.dtype)):
+        return f"{device.name} lacks {transform.dtype}"
+    return _FUSED if _crops(type(transform)) and _follows_decoding(node.parent) else transform.host_only
+
+
+def _stacks(node: Batch) -> bool:
+    return type(node) is Batch and node.collate.only_stacks
+
+
+def _crops(kind: type[Transform]) -> bool:
+    return issubclass(kind, Geometric) and kind is not RandomFlip
+
+
+def _follows_decoding(node: Node) -> bool:
+    while isinstance(node, Apply) and isinstance(node.step, TransformStep):
+        if not isinstance(node.step.transform, Geometric):
+            return node.step.transform.name == "DecodeImage"
+        node = node.parent
+    return False
+
+
+class Capability(NamedTuple):
+    """A line of the table of which operator runs where. Every operator can run on the host."""
+
+    operator: str
+    on_device: bool
+    remark: str
+
+
+def capabilities() -> list[Capability]:
+    """Each transform as it describes itself, and then the rules for the other operators."""
+    table = [
+        Capability(name, not kind.host_only, kind.host_only or _crops(kind) * "on the host if it follows DecodeImage")
+        for name, kind in catalog().items()
+    ]
+    return [
+        *table,
+        Capability("map(fn, device_ok=True)", True, ""),
+        Capability("map(fn)", False, _UNMARKED),
+        Capability("batch", True, "it stacks on the host, and the maps before it then run on whole batches"),
+        Capability("padded_batch, collate_fn=", False, _NOT_STACKING),
+        Capability("prefetch", False, _BARRIER),
+        Capability("every other operator", False, _OTHER),
+    ]

@@ -1,0 +1,201 @@
+"""`to_device` as the user wrote it, and the nodes that it is planned into."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from stoker.devices.cut import Cut, find_cut
+from stoker.devices.device import Device
+from stoker.devices.inventory import find
+from stoker.devices.sides import sides
+from stoker.devices.steps import LANES, Collect, Compute, Copy, Prepare, Route
+from stoker.devices.tail import Tail
+from stoker.devices.trial import Choice, Verdict
+from stoker.errors import PipelineError
+from stoker.machine import ranks
+from stoker.operators.element import Prefetch
+from stoker.operators.even import Agree
+from stoker.operators.order import Repeat, Slice
+from stoker.plan.node import Node, Scope
+from stoker.plan.passes import split_between_ranks
+from stoker.plan.stage import Apply, Stage
+from stoker.plan.step import Overrides, Step, run_step
+from stoker.runtime.chunk import Chunk, Rows, State
+from stoker.runtime.cursor import Cursor
+from stoker.runtime.frozen import frozen
+from stoker.runtime.memory import Ledger
+from stoker.runtime.ragged import Array
+from stoker.runtime.run import Context
+
+_PLACEMENTS = ("device", "host", "auto")
+
+
+def to_device(parent: Node, device: Any, placement: str) -> Node:
+    if not isinstance(placement, str) or placement not in _PLACEMENTS:
+        raise PipelineError(f'placement must be "device", "host" or "auto", but is {placement!r}.')
+    return ToDevice((parent,), find(device), placement, Choice())
+
+
+@frozen
+class ToDevice(Node):
+    """It is always the root. The few operators that may follow it choose by position, and go beneath it."""
+
+    device: Device
+    placement: str
+    choice: Choice
+    verdict: Verdict | None = None  # that of `choice`, once a pass has begun with it
+    followers: int = 0  # how many of the nodes beneath it were written after it
+    ahead: int | None = None  # from a prefetch after it
+    is_last = True
+
+    def label(self) -> str:
+        placement = "" if self.placement == "device" else f", placement={self.placement!r}"
+        return f"to_device({self.device.name}{placement})"
+
+    def written(self) -> tuple[Sequence[Node], str]:
+        end, followers = self._parts()
+        calls = [self.label(), *(node.written()[1] for node in followers)]
+        return (end,), ".".join(calls + ([f"prefetch({self.ahead})"] if self.ahead else []))
+
+    def _parts(self) -> tuple[Node, list[Node]]:
+        """What it was called on, and what was called on it, in order."""
+        end, followers = self.parent, list[Node]()
+        for _ in range(self.followers):
+            followers.insert(0, end)
+            end = end.parent
+        return end, followers
+
+    def followed_by(self, node: Node) -> Node:
+        if node.parents == (self,) and isinstance(node, Apply) and isinstance(node.step, Prefetch):
+            return dataclasses.replace(self, ahead=node.step.ahead)
+        if node.parents == (self,) and type(node) in (Slice, Repeat):
+            return dataclasses.replace(self, parents=(node.over(self.parent),), followers=self.followers + 1)
+        maps = " To run a map on the device, pass it device_ok=True." * isinstance(node, Apply)
+        raise PipelineError(
+            f"{node.written()[1]} cannot follow to_device(), after which only take, skip, shard, repeat and prefetch "
+            f"may come. Move it before to_device().{maps}"
+        )
+
+    def length(self) -> int | None:
+        return self.parent.length()
+
+    def obstacle(self) -> str | None:
+        return self.parent.obstacle()
+
+    def pinned(self) -> Node:
+        """After a trial the plan is made anew, so that what stays on the host can be fused, or go to processes."""
+        node, device, verdict = self.over(self.parent.pinned()), self.device.current(), self.choice.verdict
+        same = device is self.device and verdict is self.verdict
+        return node if same else dataclasses.replace(node, device=device, verdict=verdict)
+
+    def peeked(self) -> Node:
+        return dataclasses.replace(self, placement="host") if self._undecided else self
+
+    @property
+    def _undecided(self) -> bool:
+        return self.placement == "auto" and self.choice.verdict is None
+
+    def finished(self, root: Node) -> Node:
+        return self.over(split_between_ranks(self.parent))
+
+    def _cut(self, end: Node) -> Cut:
+        if self.placement == "host":
+            return find_cut(end, self.device, 0, "as asked")
+        cut = find_cut(end, self.device)
+        if self.verdict and self.verdict.moved < len(cut.steps):
+            return find_cut(end, self.device, self.verdict.moved, "it was no faster on the device")
+        return cut
+
+    def _route(self) -> tuple[Route, Node, tuple[Step, ...]]:
+        """With the pipeline that runs on the host, and the steps that follow it."""
+        end, followers = self._parts()
+        cut = self._cut(end)
+        tries = self.placement == "auto" and not self.verdict and bool(cut.steps)
+        route, host = Route(Tail(cut, self.device), self.choice if tries else None), cut.host
+        if cut.batch:
+            host = dataclasses.replace(cut.batch, parents=(host,), collate=Collect.instead_of(cut.batch.collate))
+        for follower in followers:
+            host = follower.over(host)
+        if not cut.steps:
+            return route, host, (Copy(route, None),)
+        compute = Compute(route)
+        return route, Apply((host,), Prepare(route)), (Copy(route, compute), compute)
+
+    def planned(self, passes: Callable[[Node], Node]) -> Node:
+        route, host, steps = self._route()
+        host = passes(host)
+        # The ranks agree on the consumer's thread, and the copies must not wait for that.
+        feed = host.parent if isinstance(host, Agree) else host
+        on_demand = None if self.device.threaded else f"{self.device.name} takes work from one thread at a time"
+        if any(node.inline for node in feed.walk()):
+            on_demand = 'executor="inline" allows no read-ahead'
+        stage = Transfer((feed,), steps, Overrides("threads", LANES, self.ahead), on_demand=on_demand)
+        return HandOver((stage if feed is host else host.over(stage),), route, self)
+
+    def gather(self, tags: Array, context: Context) -> Chunk:
+        node = dataclasses.replace(self, placement="host") if self._undecided else self
+        route, host, steps = node._route()
+        route.open(Ledger(1, strict=False), context.lifetime, 1)  # One element is not worth pinning memory for.
+        chunk = host.gather(tags, context)
+        for step in steps:
+            chunk = run_step(step, host, chunk, context)
+        return _handed_over(route, chunk)
+
+
+@frozen
+class Transfer(Stage):
+    """The stage that copies, and starts the steps on the device."""
+
+    @property
+    def route(self) -> Route:
+        assert isinstance(self.steps[0], Copy)
+        return self.steps[0].route
+
+    def notes(self) -> Sequence[str]:
+        return [self.route.remark or self.route.tail.device.how]
+
+    def open(self, scope: Scope, state: State | None) -> Cursor:
+        resources = scope.resources
+        cores = min(max(resources.cores // ranks.on_this_machine(), 1), resources.settings.workers or resources.cores)
+        self.route.open(resources.ledger, scope.lifetime, 1 if scope.inline else cores)
+        return super().open(scope, state)
+
+
+@frozen
+class HandOver(Node):
+    """Runs on the consumer's thread, for one element at a time, since only there is the consumer's stream known."""
+
+    route: Route
+    call: ToDevice
+
+    def label(self) -> str:
+        return f"to_device({self.call.device.name}): hand over"
+
+    def signature(self, rows_pinned: bool) -> str | None:
+        return None
+
+    def length(self) -> int | None:
+        return self.parent.length()
+
+    def notes(self) -> Sequence[str]:
+        return list(sides(self.route, self.call.placement, self.call.choice.verdict))
+
+    def open(self, scope: Scope, state: State | None) -> Cursor:
+        return _Handing(self.route, scope.open(self.parent, state))
+
+
+class _Handing(Cursor):
+    def __init__(self, route: Route, source: Cursor) -> None:
+        self._route, self._source = route, source
+
+    def _next(self, most: int) -> Chunk | None:
+        chunk = self._source.read(1)
+        return chunk and _handed_over(self._route, chunk)
+
+
+def _handed_over(route: Route, chunk: Chunk) -> Chunk:
+    if not chunk.failures:
+        chunk.block = Rows([route.tail.handed_over(parcel) for parcel in chunk.block.rows()])
+    return chunk

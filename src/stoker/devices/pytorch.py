@@ -1,0 +1,188 @@
+"""PyTorch's devices: CUDA, ROCm and XPU through side streams, and the others by a plain copy."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from stoker.devices.device import Device, Lane
+from stoker.runtime.memory import Account, format_size
+from stoker.runtime.ragged import Array
+
+_ALIGNMENT = 64
+_LEAST_PINNED = 1 << 16
+_LACKING_ON_MPS = ("float64", "complex128")
+
+
+def kinds(torch: Any) -> dict[str, int]:
+    """How many devices there are of each type that has any."""
+    accelerator = getattr(torch, "accelerator", None) and torch.accelerator.current_accelerator()
+    names = ["cuda", "xpu", "mps", *([accelerator.type] if accelerator else [])]
+    modules = {name: getattr(torch, name, None) for name in names}
+    return {"cpu": 1} | {name: module.device_count() for name, module in modules.items() if module and _has(module)}
+
+
+def _has(module: Any) -> bool:
+    return bool(module.is_available() and module.device_count())
+
+
+def device_for(torch: Any, target: Any) -> Device:
+    streams = target.type != "cpu" and hasattr(getattr(torch, target.type), "Stream")
+    return (StreamDevice if streams else TorchDevice)(torch, target)
+
+
+class TorchDevice(Device):
+    def __init__(self, torch: Any, target: Any) -> None:
+        self.torch, self.target, self.name = torch, target, str(target)
+        # All threads share MPS's one command buffer, and PyTorch does not guard it against two at once.
+        self.threaded = target.type != "mps"
+        self.how = "tensors share the batch's memory" if target.type == "cpu" else "by a plain copy"
+
+    def holds(self, dtype: np.dtype[Any]) -> bool:
+        lacking = self.target.type == "mps" and dtype.name in _LACKING_ON_MPS
+        return not lacking and isinstance(getattr(self.torch, dtype.name, None), self.torch.dtype)
+
+    def host_array(self, leaf: Any) -> Any:
+        if not self.is_array(leaf):
+            return super().host_array(leaf)
+        if leaf.device.type == "cpu":
+            with contextlib.suppress(TypeError):  # NumPy has no bfloat16, and no sparse arrays.
+                return leaf.numpy(force=True)
+        return leaf
+
+    def is_array(self, value: Any) -> bool:
+        return isinstance(value, self.torch.Tensor)
+
+    def tensor(self, array: Any) -> Any:
+        """A CPU tensor that shares the array's memory where it can, and holds the array."""
+        if self.is_array(array):
+            return array
+        array = np.require(array, requirements=["C", "A", "W"])
+        if array.dtype.type.__module__ == "numpy":
+            return self.torch.from_numpy(array.view(array.dtype.str))
+        return self.torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(self.torch, array.dtype.name))
+
+    def put(self, arrays: Sequence[Any]) -> list[Any]:
+        return [self.tensor(array).to(self.target) for array in arrays]
+
+    def finished(self, array: Any, path: str, by_row: bool) -> Any:
+        array = array.to(self.target)
+        return array.contiguous() if array.layout == self.torch.strided else array
+
+    def vectorised(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        mapped: Callable[..., Any] = self.torch.vmap(function)
+        return mapped
+
+    def stack(self, arrays: Sequence[Any]) -> Any:
+        return self.torch.stack(list(arrays))
+
+    def copy(self, array: Any) -> Any:
+        return array.clone()
+
+    def fetch(self, array: Any) -> Any:
+        array = array.cpu()
+        return (array.float() if array.is_floating_point() and array.itemsize < 4 else array).numpy(force=True)
+
+
+class StreamDevice(TorchDevice):
+    """`torch.cuda`, which is also ROCm, and `torch.xpu` have the same calls."""
+
+    def __init__(self, torch: Any, target: Any, named: Any = None) -> None:
+        super().__init__(torch, target)
+        self.module, self._named = getattr(torch, target.type), named or target
+        self.how = "through pinned buffers, on side streams"
+
+    def current(self) -> Device:
+        # The current device belongs to a thread, and on the pipeline's threads it would be the first.
+        if self._named.index is not None or (index := self.module.current_device()) == self.target.index:
+            return self
+        return StreamDevice(self.torch, self.torch.device(self.target.type, index), self._named)
+
+    def lane(self, number: int, account: Account, most_bytes: int) -> Lane:
+        return _StreamLane(self, _side_stream(self.module.Stream, self.target, number), account, most_bytes)
+
+    def hand_over(self, arrays: Sequence[Any], ready: Any) -> None:
+        stream = self.module.current_stream(self.target)
+        stream.wait_event(ready)
+        for tensor in arrays:
+            # Or the allocator would give its memory to the next copy as soon as the consumer drops it, while
+            # the step that reads it is still queued.
+            tensor.record_stream(stream)
+
+
+@functools.cache
+def _side_stream(make: Callable[[Any], Any], target: Any, number: int) -> Any:
+    """Kept for good. The allocator caches memory for each stream, so a new one in each epoch would strand it."""
+    return make(target)
+
+
+class _StreamLane(Lane):
+    """A side stream and a pinned buffer. `upload` leaves the buffer free, which is all that keeps it from being
+    reused too soon. The consumer loses nothing by that wait, and it lets the meter see what the copy takes."""
+
+    device: StreamDevice
+
+    def __init__(self, device: StreamDevice, stream: Any, account: Account, most_bytes: int) -> None:
+        super().__init__(device)
+        self._stream, self._account, self._most_bytes = stream, account, most_bytes
+        self._pinned: Array = np.empty(0, np.uint8)
+        self._latest: Any = None
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        # With the stream alone, leaving would select device 0, and every rank would make a context there.
+        with self.device.module.device(self.device.target), self.device.module.stream(self._stream):
+            yield
+
+    def upload(self, arrays: Sequence[Any]) -> list[Any]:
+        device = self.device
+        try:
+            return [device.tensor(array).to(device.target, non_blocking=True) for array in self._staged(arrays)]
+        finally:
+            self._event().synchronize()
+
+    def _staged(self, arrays: Sequence[Any]) -> Iterator[Any]:
+        """Each array in the pinned buffer. One is copied to the device while the next is staged."""
+        sizes = [-(-a.nbytes // _ALIGNMENT) * _ALIGNMENT if isinstance(a, np.ndarray) else 0 for a in arrays]
+        pinned = self._reserve(sum(sizes))
+        for array, size, stop in zip(arrays, sizes, itertools.accumulate(sizes), strict=True):
+            if not (size and pinned):
+                yield array
+                continue
+            staged = np.ndarray(array.shape, array.dtype, self._pinned, stop - size)
+            np.copyto(staged, array)
+            yield staged
+
+    def _reserve(self, size: int) -> bool:
+        if size <= len(self._pinned):
+            return True
+        # PyTorch rounds pinned memory up to a power of two, and keeps what is outgrown. Both are charged.
+        capacity, torch = max(1 << (size - 1).bit_length(), _LEAST_PINNED), self.device.torch
+        if self._account.held + capacity > self._most_bytes:
+            self.remark = (
+                f"a batch of {format_size(size)} is too large to pin within the memory budget, so it is copied "
+                "from ordinary memory, which is slower"
+            )
+            return False
+        self._pinned = torch.empty(capacity, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
+        self._account.hold(self._account.held + capacity)
+        return True
+
+    def _event(self) -> Any:
+        # A blocking event sleeps where the default spins on a core. Only CUDA has the choice.
+        event = self.device.module.Event(**({"blocking": True} if self.device.target.type == "cuda" else {}))
+        event.record(self._stream)
+        return event
+
+    def fence(self, arrays: Sequence[Any]) -> Any:
+        self._latest = event = self._event()
+        return event
+
+    def settle(self) -> None:
+        if self._latest is not None:
+            self._latest.synchronize()

@@ -1,0 +1,96 @@
+"""`placement="auto"`: times each cut on the first batch, with its copy, and keeps the fastest."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from stoker.devices.cargo import on_device
+from stoker.devices.device import Lane
+from stoker.devices.rows import Failed
+from stoker.devices.tail import Members, Parcel, Tail
+from stoker.runtime import nests
+from stoker.runtime.chunk import Rows
+from stoker.runtime.run import Context
+from stoker.runtime.statistics import Statistics
+
+_ROUNDS = 3  # after one that compiles kernels and fills caches
+_LEAST_GAIN = 1.1  # The device's time is the trainer's too, so a tie goes to the host.
+_HOPELESS = 2
+
+
+class Timing(NamedTuple):
+    moved: int  # steps
+    host_seconds: float = math.inf
+    device_seconds: float = math.inf  # with the copy
+    refusal: str = ""
+
+
+class Verdict(NamedTuple):
+    moved: int
+    cores: int
+    timings: tuple[Timing, ...]
+
+
+class Choice:
+    """The verdict for one call of `to_device`, once there is one. Every pass and loader of it shares that."""
+
+    verdict: Verdict | None = None
+
+
+def try_cuts(tail: Tail, parcel: Parcel, lane: Lane, cores: int, context: Context) -> Verdict | None:
+    """The host's time is shared among its `cores`. None if this batch fails however it is cut."""
+    context = dataclasses.replace(context, statistics=Statistics())
+    tail, timings = Tail(tail.cut, tail.device), []  # Its counts are not those of the pass.
+    best, least, wanted = None, math.inf, None
+    for moved in range(len(tail.steps) + 1):
+        try:
+            timing, form = _timed(tail, parcel, moved, lane, context, _HOPELESS * least, cores)
+        except Exception as error:
+            cause = error.failure.error if isinstance(error, Failed) else error
+            timings.append(Timing(moved, refusal=f"it raised {type(cause).__name__}: {cause}"))
+            continue
+        wanted = wanted or form
+        if form != wanted:
+            timing = Timing(moved, refusal="it gives other dtypes or shapes than the host does")
+        timings.append(timing)
+        if (cost := _cost(timing, cores)) * _LEAST_GAIN < least:
+            best, least = moved, cost
+    return None if best is None else Verdict(best, cores, tuple(timings))
+
+
+def _cost(timing: Timing, cores: int) -> float:
+    return timing.host_seconds / cores + timing.device_seconds
+
+
+def _timed(
+    tail: Tail, parcel: Parcel, moved: int, lane: Lane, context: Context, hopeless: float, cores: int
+) -> tuple[Timing, Any]:
+    timing, stays = Timing(moved), len(tail.steps) - moved
+    for number in range(1 + _ROUNDS):
+        context.lifetime.check()
+        spare = parcel._replace(value=_copy_of(parcel.value))
+        start = perf_counter()
+        spare = tail.on_host(spare, stays, context)
+        if spare.done > stays:
+            raise ValueError("the rows must first be brought to one size, on the host")
+        middle = perf_counter()
+        spare = tail.on_device(tail.copied(spare, lane, None), lane, None, context)
+        lane.settle()
+        if number:
+            host, device = middle - start, perf_counter() - middle
+            timing = Timing(moved, min(host, timing.host_seconds), min(device, timing.device_seconds))
+            if _cost(timing, cores) > hopeless:
+                break
+    cargo = on_device(spare.value, tail.device)
+    return timing, {path: (a.dtype, tuple(a.shape)) for path, a in zip(cargo.paths, cargo.arrays, strict=True)}
+
+
+def _copy_of(value: Any) -> Any:
+    """A function may change what it is given."""
+    if isinstance(value, Members):
+        block = value.block
+        return Members(Rows(nests.snapshot(block.rows())), value.tags)
+    return nests.snapshot(value)
