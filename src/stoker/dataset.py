@@ -379,7 +379,7 @@ class Dataset:
     def __iter__(self) -> Iterator[Any]:
         """The next epoch, as counted by the last random stage."""
         epochs = next((node.epochs for node in self._node.walk() if node.epochs), Epochs())
-        return one_pass(self._node, Settings(), epochs)
+        return one_pass(self._node, Settings(), epochs, looped=True)
 
     # Frameworks. Each takes the options of `loader`, and its result has that loader as `.loader`.
 

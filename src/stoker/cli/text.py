@@ -7,10 +7,7 @@ from collections.abc import Iterable
 from rich import box
 from rich.table import Table
 
-
-def printable(text: str) -> str:
-    """With escapes for what a terminal would act on or hide."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+from stoker.diagnose.words import printable as printable
 
 
 def literal(text: str) -> str:

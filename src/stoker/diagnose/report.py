@@ -10,6 +10,7 @@ import dataclasses
 import importlib
 import json
 import os
+from collections.abc import Callable
 from typing import Any
 
 from stoker.errors import StokerError
@@ -139,20 +140,7 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a page to `.html`, a Perfetto trace to `.trace.json` or `.trace`, data to `.json`, text to `.txt`."""
-        name = os.fspath(path).lower()
-        if name.endswith((".html", ".htm")):
-            text = _view("page").render(self)
-        elif name.endswith((".trace.json", ".trace")):
-            text = json.dumps(_view("trace").events(self))
-        elif name.endswith(".json"):
-            text = json.dumps(self.to_dict(), indent=1)
-        elif name.endswith(".txt"):
-            text = f"{self}\n"
-        else:
-            raise StokerError(
-                f"{os.fspath(path)}: a report cannot be saved under this extension. End the name with .html for a "
-                "page, .json for data, .trace.json for Perfetto, or .txt."
-            )
+        text = view_for(path)(self)
         with open(os.path.expanduser(path), "w", encoding="utf-8", errors="backslashreplace") as file:
             file.write(text)
 
@@ -163,6 +151,22 @@ class Report:
     def _repr_html_(self) -> str:
         html: str = _view("page").fragment(self)
         return html
+
+
+def view_for(path: str | os.PathLike[str]) -> Callable[[Report], str]:
+    name = os.fspath(path).lower()
+    if name.endswith((".html", ".htm")):
+        return lambda report: str(_view("page").render(report))
+    if name.endswith((".trace.json", ".trace")):
+        return lambda report: json.dumps(_view("trace").events(report))
+    if name.endswith(".json"):
+        return lambda report: json.dumps(report.to_dict(), indent=1)
+    if name.endswith(".txt"):
+        return lambda report: f"{report}\n"
+    raise StokerError(
+        f"{os.fspath(path)}: a report cannot be saved under this extension. End the name with .html for a page, "
+        ".json for data, .trace.json for Perfetto, or .txt."
+    )
 
 
 def _view(name: str) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from stoker.diagnose.history import History
 from stoker.errors import StokerError
 from stoker.loader.state import WHOLE, Place
 from stoker.plan.node import Node, Scope
@@ -39,6 +40,10 @@ class Progress:
         self.finished = False
         self.open = True
 
+    def given(self) -> int:
+        delivery = self.delivery
+        return delivery.before + delivery.given if delivery else 0
+
     def place(self, root: Node) -> Place:
         if self.finished:
             return Place(self.start.epoch + 1)
@@ -53,8 +58,10 @@ class Progress:
 class Pass:
     """The iterator. Its threads do not refer to it, so dropping it stops them."""
 
-    def __init__(self, root: Node, scope: Scope, progress: Progress, report: Callable[[Progress], None]) -> None:
-        self._root, self._scope, self._progress = root, scope, progress
+    def __init__(
+        self, root: Node, scope: Scope, progress: Progress, report: Callable[[Progress], None], history: History
+    ) -> None:
+        self._root, self._scope, self._progress, self._history = root, scope, progress, history
         self._report = report  # called for the first element, the second and the end
         self._cursor: Cursor | None = None
         self._delivery = _Delivery(lambda mark: {}, np.empty(0, np.int64), 0)
@@ -92,6 +99,8 @@ class Pass:
             raise StopIteration
         self._scope.lifetime.check()
         self._quick = 0
+        if self._given == 1:
+            self._history.warmed()
         while self._delivery.given == len(self._rows):
             if self._failure is not None:
                 raise self._failure.noted()
@@ -114,13 +123,12 @@ class Pass:
         return element
 
     def _fetch(self) -> Chunk | None:
-        consumer = self._scope.resources.consumer
-        consumer.begin_wait()
+        self._history.begin_wait(self._progress)
         try:
             cursor = self._cursor = self._cursor or self._scope.open(self._root, self._progress.start.cursor)
             return cursor.read(self._most)
         finally:
-            consumer.end_wait()
+            self._history.end_wait(self._scope.lifetime)
 
     def _accept(self, chunk: Chunk) -> None:
         rows = chunk.block.rows()
@@ -135,6 +143,7 @@ class Pass:
         """Stops the pass and frees what it holds. It may be called from any thread, and again."""
         if self._progress.open:
             self._progress.open = False
+            self._history.end(self._progress, whole=self._progress.finished and self._progress.start.cursor is None)
             self._scope.lifetime.close()
         self._cursor = None
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from stoker import _native
+from stoker.diagnose import profiling
+from stoker.diagnose.history import History
 from stoker.errors import StokerError, whole_number
 from stoker.loader import state as saved
 from stoker.loader.iterator import Pass, Progress
@@ -17,6 +19,9 @@ from stoker.plan.passes import plan, split_between_ranks
 from stoker.plan.signature import signature_of
 from stoker.runtime.lifetime import Lifetime
 from stoker.runtime.run import Resources, Settings, Skipped
+
+if TYPE_CHECKING:
+    from stoker.diagnose.report import Report
 
 _LEAST_DEFAULT_BUDGET = 16_000_000
 
@@ -34,9 +39,19 @@ def new_scope(resources: Resources, epoch: int) -> Scope:
     return Scope(resources, Lifetime(), _lap_of(epoch), inline=resources.settings.executor == "inline")
 
 
-def one_pass(root: Node, settings: Settings, epochs: Epochs) -> Pass:
-    """A pass with no loader, as a plain `for` loop makes. `epochs` gives its epoch, and counts it."""
-    resources = new_resources(settings)
+def one_pass(root: Node, settings: Settings, epochs: Epochs, *, looped: bool = False) -> Pass:
+    """A pass with no loader, as a plain `for` loop makes. `epochs` gives its epoch, and counts it.
+
+    `looped`: the loop is the user's, and so `stoker profile` reports on it.
+    """
+    resources, root = new_resources(settings), root.pinned()
+    planned = plan(root)
+    if looped and profiling.current:
+        history = profiling.current.loop(root, resources)
+        history.follow(root, planned, resources)
+    else:
+        history = History(resources)
+        history.may_start_thread = False  # Nobody can ask for its report.
     scope = new_scope(resources, epochs.next)
     scope.lifetime.on_stop(resources.close)
 
@@ -44,7 +59,7 @@ def one_pass(root: Node, settings: Settings, epochs: Epochs) -> Pass:
         if progress.counted:
             epochs.next = max(epochs.next, progress.start.epoch + 1)
 
-    return Pass(plan(root.pinned()), scope, Progress(saved.Place(epochs.next)), report)
+    return Pass(planned, scope, Progress(saved.Place(epochs.next)), report, history)
 
 
 class Loader:
@@ -64,6 +79,9 @@ class Loader:
     def __init__(self, root: Node, settings: Settings) -> None:
         self._root = root
         self._resources = new_resources(settings)
+        self._history = History(self._resources)
+        if profiling.current:
+            profiling.current.loader(root, self._history)
         self._plan: Node | None = None
         self._signature: list[str] = []
         self._next = saved.Place(0)  # where the next pass starts
@@ -93,7 +111,7 @@ class Loader:
             from stoker.loader.bar import PassWithBar
 
             kind = PassWithBar
-        started = kind(root, new_scope(self._resources, self._next.epoch), Progress(self._next), report)
+        started = kind(root, new_scope(self._resources, self._next.epoch), Progress(self._next), report, self._history)
         self._passes.add(started)
         return started
 
@@ -102,6 +120,7 @@ class Loader:
         if self._plan is None or root is not self._root:
             self._root, self._plan = root, plan(root, self._resources.settings.executor)
             self._signature = signature_of(self._plan)
+            self._history.follow(root, self._plan, self._resources)
         return self._plan
 
     def __len__(self) -> int:
@@ -148,6 +167,15 @@ class Loader:
         """The plan, with what each stage has cost so far."""
         planned = self._plan or self._planned()
         return explain(self._root, planned, self._resources)
+
+    def report(self) -> Report:
+        """Whether the loop has waited for input, where, and what to change. Print it, or `save` it.
+
+        It works during a pass, after it, after an error and after `close`.
+        """
+        if self._plan is None:
+            self._planned()
+        return self._history.report()
 
     def close(self) -> None:
         """Stops every pass. It may be called from any thread, and again."""

@@ -22,6 +22,11 @@ class Turnstile:
         self._lock = threading.RLock()
         self._safe: bool | None = None
 
+    @property
+    def admits_one(self) -> bool:
+        """As far as is known yet."""
+        return self._safe is False
+
     def run(self, lifetime: Lifetime, call: Callable[..., T], *arguments: Any) -> T:
         lock = self._lock
         if not lock.acquire(blocking=False):

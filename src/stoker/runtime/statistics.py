@@ -197,7 +197,7 @@ class Statistics:
         return self.meters.get(owner) or self.meters.setdefault(owner, self._new_meter(owner))
 
     def _new_meter(self, owner: Any) -> Meter:
-        if not self._is_inner:
+        if not self._is_inner or not hasattr(owner, "label"):
             return Meter()
         # The arguments of a source, such as its file, differ from one element to the next.
         key = type(owner), owner.label() if hasattr(owner, "function") else re.sub(r"\(.*?\)", "(...)", owner.label())

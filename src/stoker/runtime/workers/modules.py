@@ -33,8 +33,12 @@ def users_own() -> Iterator[tuple[str, dict[str, Any]]]:
     """Those that are not installed libraries."""
     for name, namespace in namespaces():
         path = namespace.get("__file__")
-        if isinstance(path, str) and not path.startswith(_libraries()) and "-packages" + os.sep not in path:
+        if isinstance(path, str) and is_users_own(path):
             yield name, namespace
+
+
+def is_users_own(path: str) -> bool:
+    return not path.startswith(_libraries()) and "-packages" + os.sep not in path
 
 
 def held(kinds: tuple[type, ...]) -> Iterator[Any]:

@@ -1,0 +1,80 @@
+"""`stoker profile`: runs a script as it is, and reports on its loaders."""
+
+from __future__ import annotations
+
+import os
+import runpy
+import signal
+import sys
+import traceback
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from stoker.cli.text import printable
+from stoker.diagnose import profiling
+from stoker.errors import StorageError
+
+if TYPE_CHECKING:
+    from stoker.diagnose.report import Report
+
+# All that follows the script is the script's.
+SETTINGS = {"allow_interspersed_args": False, "ignore_unknown_options": True}
+_SAVE = "Also write the report here: .html, .json, .trace.json or .txt. Further loaders get a number in the name."
+
+
+def profile(
+    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python script, which need not change.")],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGUMENT]...", help="For the script.")] = None,
+    save: Annotated[list[Path] | None, typer.Option(metavar="PATH", help=_SAVE)] = None,
+) -> None:
+    """Run a script, and say whether its loaders kept it waiting, and why. Ctrl-C ends it and still reports."""
+    from stoker.diagnose.report import view_for
+
+    if not os.path.isfile(script):
+        raise StorageError(f"{script}: is not a file. Pass a Python script, as in `stoker profile train.py`.")
+    paths = [path.expanduser().absolute() for path in save or ()]  # The script may change folder.
+    for path in paths:  # Now, and not after hours of training.
+        view_for(path)
+        if not path.parent.is_dir():
+            raise StorageError(f"{path.parent}: is not a folder. Make it, or save the report elsewhere.")
+    process, profiling.current = os.getpid(), (kept := profiling.Profile())
+    try:
+        status = _run(script, arguments or [])
+    finally:
+        profiling.current = None
+    if os.getpid() == process:  # A child that the script has forked ends here too.
+        _show([(place, history.report()) for place, history in kept.histories() if history.stopwatch.origin], paths)
+    sys.exit(status)
+
+
+def _run(script: str, arguments: list[str]) -> str | int | None:
+    """Returns what Python would exit with."""
+    sys.argv[:], sys.path[:1] = [script, *arguments], [os.path.dirname(os.path.realpath(script))]
+    path = os.path.abspath(script)
+    try:
+        runpy.run_path(path, run_name="__main__")
+    except SystemExit as ending:
+        return ending.code
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BaseException as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename != path:
+            frames = frames.tb_next
+        traceback.print_exception(error.with_traceback(frames))
+        return 1
+    return 0
+
+
+def _show(reports: list[tuple[str, Report]], paths: list[Path]) -> None:
+    if not reports:
+        print("The script ran no loader of Stoker's. For a DataLoader or tf.data, wrap it in stoker.watch().")
+    for number, (place, report) in enumerate(reports, 1):
+        print(f"\n{printable(f'{place}  {report.pipeline}')}\n\n{report}")
+        for path in paths:
+            stem, dot, ending = path.name.partition(".")
+            report.save(numbered := path if number == 1 else path.with_name(f"{stem}-{number}{dot}{ending}"))
+            print(f"Saved {printable(str(numbered))}")

@@ -1,0 +1,269 @@
+"""Makes the report on a pipeline from its history."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from stoker.diagnose import model, verdict
+from stoker.diagnose.advice import advise
+from stoker.diagnose.history import History, Moment
+from stoker.diagnose.model import TRAINER, Costs, Lane, Op, Role
+from stoker.diagnose.report import Advice, Report, Span, Stage
+from stoker.diagnose.stacks import stacks_and_lines
+from stoker.diagnose.stopwatch import Reading
+from stoker.diagnose.survey import Operator, Survey
+from stoker.operators.bucket import Bucket
+from stoker.operators.buffered_shuffle import BufferedShuffle
+from stoker.operators.expand import Expand
+from stoker.operators.group import Batch
+from stoker.plan.positions import chain_label
+from stoker.runtime.statistics import MOST_SPANS, Totals
+
+_USERS = (Role.GENERATOR, Role.SEQUENCE, Role.MAP, Role.FILTER, Role.FUNCTION)
+_NOTED_SHARE = 0.3
+
+
+class _Times(NamedTuple):
+    """Where an operator's time went."""
+
+    cpu: float
+    storage: float
+    gil: float
+    core: float
+    other: float
+
+
+def report_on_pipeline(history: History) -> Report:
+    written, plan, resources = history.written, history.plan, history.resources
+    assert written is not None
+    assert plan is not None
+    assert resources is not None
+    survey, now = Survey(plan, resources), history.moment()
+    start = _end_of_startup(history, survey, now)
+    unit = "batches" if any(isinstance(node, Batch | Bucket) for node in written.history()) else "elements"
+    first_wait = (history.marks[0] if history.marks else now).reading.waited
+    report = verdict.judge(chain_label(written), unit, start.reading, now.reading, first_wait)
+
+    run = now.reading.since(start.reading)
+    totals = [
+        now.meters.get(one.meter, Totals()).since(start.meters.get(one.meter, Totals())) for one in survey.operators
+    ]
+    seconds = max(run.seconds, 1e-9)
+    for operator, total in zip(survey.operators, totals, strict=True):
+        if operator.op.inner and operator.op.lane != TRAINER:
+            survey.lanes[operator.op.lane] = Lane(max(math.ceil(total.seconds / seconds - 0.05), 1))
+    times = _times(survey, totals, seconds)
+    costs = _costs(history, survey, now, run, totals, times)
+    stages = tuple(_stage(*each, costs, report) for each in zip(survey.operators, totals, times, strict=True))
+    slow = model.bottleneck(costs) if report.input_bound else None
+    workers_cpu = sum(t.remote_cpu_seconds for t, op in zip(totals, costs.ops, strict=True) if _is_here(costs, op))
+    report = dataclasses.replace(
+        report,
+        bottleneck=slow and stages[slow.id],
+        stages=stages,
+        advice=tuple(_with_line(advice, stages) for advice in advise(costs)) if report.input_bound else (),
+        cores=resources.cores,
+        busy_cores=max(run.cpu_seconds + workers_cpu, 0) / seconds,
+        memory_budget=resources.ledger.budget,
+        peak_memory=resources.ledger.peak,
+        gpus=verdict.gpus_of(history),
+        timeline=_timeline(history, survey),
+    )
+    return dataclasses.replace(report, notes=tuple(_notes(report, costs)))
+
+
+def _is_here(costs: Costs, op: Op) -> bool:
+    return not costs.lanes[op.lane].cluster
+
+
+def _end_of_startup(history: History, survey: Survey, now: Moment) -> Moment:
+    """After the first step, and after filling a cache or tuning, as far as enough of the run is left to judge."""
+    if not history.marks:
+        return now
+    first, filled = history.marks[0], history.first_epoch
+    cached = any(operator.op.cached for operator in survey.operators)
+    if cached and filled and verdict.judge("", "", filled.reading, now.reading, 0).input_bound is not None:
+        return filled
+    middle = (first.reading.seconds + now.reading.seconds) / 2
+    early = [first] + [
+        mark
+        for mark in history.marks[1:]
+        if mark.reading.seconds <= middle
+        and verdict.judge("", "", mark.reading, now.reading, 0).input_bound is not None
+    ]
+    narrow = [number for number, mark in enumerate(early) if not _is_tuned(mark, now)]
+    return early[min(narrow[-1] + 1, len(early) - 1)] if narrow else first
+
+
+def _is_tuned(mark: Moment, now: Moment) -> bool:
+    return all(
+        (then := mark.choices.get(name, choice)).processes >= choice.processes
+        and (then.processes > choice.processes or max(then.width, 1) >= 0.7 * choice.width)
+        for name, choice in now.choices.items()
+    )
+
+
+def _holds_gil(operator: Operator, total: Totals) -> float:
+    return total.cpu_seconds - total.remote_cpu_seconds if operator.op.python else 0.0
+
+
+def _times(survey: Survey, totals: list[Totals], seconds: float) -> list[_Times]:
+    """Python does not say how long a thread has waited for the GIL, so that is estimated from who else wanted it."""
+    held, working = [0.0] * len(survey.lanes), [0.0] * len(survey.lanes)
+    for operator, total in zip(survey.operators, totals, strict=True):
+        held[operator.op.lane] += _holds_gil(operator, total) / seconds
+        working[operator.op.lane] += (total.seconds - total.remote_seconds) / seconds
+    found = []
+    for operator, total in zip(survey.operators, totals, strict=True):
+        op = operator.op
+        cpu = min(max(total.cpu_seconds, 0), max(total.seconds, 0))
+        left = max(total.seconds - cpu, 0)
+        left -= (storage := min(total.storage_seconds, left))
+        left -= (core := min(total.core_seconds, left))
+        left -= (gil := min(max(total.gil_seconds, 0), left))
+        here = 1 - total.remote_seconds / total.seconds if total.seconds > 0 else 0
+        others = min(sum(held) - held[op.lane], 1)
+        among_its_own = (_holds_gil(operator, total) + core) * max(working[op.lane] - 1, 0) * min(held[op.lane] * 2, 1)
+        with_others = others * min(left, 2 * sys.getswitchinterval() * (total.rows if op.python else total.chunks))
+        # Stoker's own operators never sleep, so what is left of theirs is the GIL's.
+        sleeps = op.role not in (Role.STACK, Role.OTHER) or isinstance(operator.owner, Expand) or op.lane == TRAINER
+        left -= (estimated := min(among_its_own + with_others * here, left) if sleeps else left)
+        if op.role in (Role.READER, Role.CACHE) and not total.requests:  # A local disk does not announce its waits.
+            storage, left = storage + left, 0.0
+        found.append(_Times(cpu, storage, gil + estimated, core, left))
+    return found
+
+
+def _costs(
+    history: History, survey: Survey, now: Moment, run: Reading, totals: list[Totals], times: list[_Times]
+) -> Costs:
+    assert history.resources is not None
+    resources, elements, seconds = history.resources, max(run.elements, 1), max(run.seconds, 1e-9)
+    held = sum(map(_holds_gil, survey.operators, totals)) / seconds
+    ops: list[Op] = []
+    for operator, total, spent in zip(survey.operators, totals, times, strict=True):
+        op, whole = operator.op, now.meters.get(operator.meter, Totals())
+        epoch_rows = op.epoch_rows
+        if len(op.inputs) == 1 and not op.order and (before := ops[op.inputs[0]]).epoch_rows and before.rows:
+            epoch_rows = before.epoch_rows * min(total.rows / elements / before.rows, 1e6)
+        if history.first_epoch and not any(
+            call.startswith("repeat") for one in survey.operators for call in one.op.order
+        ):
+            epoch_rows = history.first_epoch.meters.get(operator.meter, Totals()).rows or epoch_rows
+        # Threads that together computed on more than one core cannot have held the GIL for it.
+        python = op.python and not (held > 1.2 and _holds_gil(operator, total) / seconds > held - 1)
+        ops.append(
+            dataclasses.replace(
+                op,
+                python=python,
+                cpu=spent.cpu / elements,
+                storage=spent.storage / elements,
+                idle=spent.other / elements,
+                rows=max(total.rows, 1) / elements,
+                row_bytes=whole.weighed_bytes / max(whole.weighed_rows, 1),
+                request_bytes=whole.storage_bytes / whole.requests if whole.requests else 0,
+                epoch_rows=epoch_rows,
+            )
+        )
+    step = max(seconds - run.waited, 0) / elements
+    # After each step the trainer has waited to get the GIL back, which it will not once that is free.
+    rivals = sum(_holds_gil(one, total) for one, total in zip(survey.operators, totals, strict=True) if one.op.lane)
+    step -= min(step / 2, min(rivals / seconds, 1) * sys.getswitchinterval() / 2)
+    other_cpu = run.cpu_seconds - sum(total.cpu_seconds - total.remote_cpu_seconds for total in totals)
+    return Costs(
+        tuple(ops),
+        tuple(survey.lanes),
+        resources.cores,
+        seconds / elements,
+        step,
+        max(other_cpu, 0) / elements,
+        run.restart_seconds / elements,
+        history.stopwatch.passes,
+        resources.ledger.budget,
+        resources.crew.baseline,
+    )
+
+
+def _stage(operator: Operator, total: Totals, spent: _Times, costs: Costs, report: Report) -> Stage:
+    op = costs.ops[operator.op.id]
+    workers = 1 if op.serial else costs.lanes[op.lane].width
+    stacks, lines = stacks_and_lines(dict(operator.meter.stacks))
+    memory = operator.memory
+    if isinstance(operator.owner, BufferedShuffle):
+        memory = int(
+            min(min(operator.owner.size, operator.meter.rows) * op.row_bytes, report.memory_budget or math.inf)
+        )
+    least = max(op.seconds / workers, op.cpu if op.python and not costs.lanes[op.lane].processes else 0)
+    return Stage(
+        op.id,
+        op.name,
+        op.inputs,
+        operator.group,
+        operator.placement,
+        operator.why,
+        workers,
+        total.rows,
+        total.rows / report.seconds if report.seconds else 0.0,
+        1 / least if least and report.elements else None,
+        min(sum(spent) / workers / report.seconds, 1.0) if report.seconds else 0.0,
+        sum(spent),
+        *spent,
+        int(total.rows * op.row_bytes),
+        total.storage_bytes,
+        memory,
+        operator.meter.failures,
+        lines,
+        stacks,
+    )
+
+
+def _with_line(advice: Advice, stages: tuple[Stage, ...]) -> Advice:
+    """Advice that has no line to write points at the line to change."""
+    if advice.code or advice.stage is None:
+        return advice
+    stage = stages[advice.stage]
+    line = stage.lines[0].frame if stage.lines else None
+    return dataclasses.replace(advice, code=f"{line.source}  # {line.path}:{line.line}" if line else stage.name)
+
+
+def _timeline(history: History, survey: Survey) -> tuple[Span, ...]:
+    origin = history.stopwatch.origin
+    tracks = [verdict.waits(history)] + [
+        [
+            Span(one.op.id, thread, start - origin, end - start, rows)
+            for start, end, thread, rows in one.meter.spans.copy()
+        ]
+        for one in survey.operators
+    ]
+    # A track that has lost its oldest spans would look idle before them.
+    first = max([0.0, *(track[0].start for track in tracks if len(track) == MOST_SPANS)])
+    spans, ends = [], dict[str, float]()
+    for span in sorted((span for track in tracks for span in track), key=lambda span: span.start + span.seconds):
+        end = span.start + span.seconds
+        start = max(span.start, ends.get(span.thread, first))
+        if end > start:
+            ends[span.thread] = end
+            spans.append(dataclasses.replace(span, start=start, seconds=end - start))
+    return tuple(sorted(spans, key=lambda span: span.start))
+
+
+def _notes(report: Report, costs: Costs) -> Iterator[str]:
+    for lane, refused in enumerate(costs.lanes):
+        if refused.refusal and (ops := [op for op in costs.in_lane(lane) if op.role in _USERS]):
+            yield f"{' + '.join(op.name for op in ops)} does not run in processes, since {refused.refusal}."
+    if report.input_bound is None:
+        return
+    slow, is_idle = report.bottleneck, report.busy_cores < 0.7 * report.cores
+    if slow and is_idle and slow.core_seconds > _NOTED_SHARE * slow.seconds:
+        share = slow.core_seconds / slow.seconds
+        yield f"Other programs are using the cores: {slow.name} waited for one {share:.0%} of its time."
+    locked = [
+        op for op in costs.ops if op.role in _USERS and op.python and op.lane and not costs.lanes[op.lane].processes
+    ]
+    if not report.input_bound and (share := sum(op.cpu for op in locked) / costs.seconds) > _NOTED_SHARE:
+        name = max(locked, key=lambda op: op.cpu).name
+        yield f"{name} may have held the GIL for {min(share, 1):.0%} of the time, which slows a step that needs it."

@@ -1,0 +1,54 @@
+"""Keeps the history of every loader and plain loop that a script runs, for `stoker profile`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import FrameType
+
+from stoker.diagnose.history import History
+from stoker.plan.node import Node
+from stoker.plan.positions import chain_label
+from stoker.runtime.run import Resources
+
+_STOKER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Profile:
+    """Each is known by its pipeline and the place that started it, so a dataset built anew each epoch is one."""
+
+    def __init__(self) -> None:
+        self._histories: dict[tuple[str, str], list[History]] = {}
+
+    def loop(self, written: Node, resources: Resources) -> History:
+        """For a plain `for` loop, whose every pass has resources of its own."""
+        histories = self._histories.setdefault((chain_label(written), _place()), [])
+        if not histories:
+            histories.append(History(resources))
+        resources.consumer, histories[0].may_start_thread = histories[0].stopwatch.consumer, True
+        return histories[0]
+
+    def loader(self, written: Node, history: History) -> None:
+        """Of loaders that are alike, the one that has run longest is kept, with the latest."""
+        key = chain_label(written), _place()
+        history.may_start_thread = True
+        self._histories[key] = [*sorted(self._histories.get(key, []), key=_seconds)[-1:], history]
+
+    def histories(self) -> list[tuple[str, History]]:
+        """With the place of each, the longest first."""
+        found = [(place, max(histories, key=_seconds)) for (_, place), histories in list(self._histories.items())]
+        return sorted(found, key=lambda pair: -_seconds(pair[1]))
+
+
+def _seconds(history: History) -> float:
+    return history.stopwatch.read().seconds
+
+
+def _place() -> str:
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_filename.startswith(_STOKER):
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+
+
+current: Profile | None = None

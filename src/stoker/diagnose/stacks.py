@@ -1,0 +1,50 @@
+"""Turns a stage's samples into stacks with their source, and picks the lines worth showing."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+from collections import Counter
+from collections.abc import Mapping
+from itertools import dropwhile
+
+from stoker.diagnose.report import Frame, Line, Stack
+from stoker.runtime import statistics
+from stoker.runtime.workers.modules import is_users_own
+
+_STOKER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_MOST_STACKS, _MOST_LINES, _MOST_IN_A_CHAIN = 200, 8, 3
+_LONGEST_SOURCE = 200
+_FEWEST_SAMPLES = 3
+
+
+def stacks_and_lines(samples: Mapping[statistics.Stack, int]) -> tuple[tuple[Stack, ...], tuple[Line, ...]]:
+    frame = functools.cache(_frame)
+    counts: Counter[tuple[Frame, ...]] = Counter()
+    for calls, count in samples.items():
+        # Stoker's own calls lead up to the user's function. If there is none, they are all there is to show.
+        shown = tuple(dropwhile(lambda call: call[0].startswith(_STOKER), calls)) or calls
+        counts[tuple(frame(*call) for call in shown)] += count
+    stacks = tuple(Stack(frames, count) for frames, count in counts.most_common(_MOST_STACKS))
+    return stacks, _lines(counts) if counts.total() >= _FEWEST_SAMPLES else ()
+
+
+def _frame(path: str, line: int, function: str) -> Frame:
+    own = is_users_own(path) and not path.startswith("<frozen")
+    return Frame(function, path, line, linecache.getline(path, line).strip()[:_LONGEST_SOURCE], own)
+
+
+def _lines(stacks: Counter[tuple[Frame, ...]]) -> tuple[Line, ...]:
+    counts: Counter[Frame] = Counter()
+    depths: dict[Frame, int] = {}
+    for frames, count in stacks.items():
+        own = {frame: depth for depth, frame in enumerate(frames) if frame.own}
+        depths |= own
+        counts.update(dict.fromkeys(own, count))
+    total = stacks.total()
+    # Lines that are on most stacks call one another. The outer ones only pass the work on.
+    chain = sorted((frame for frame in counts if 2 * counts[frame] > total), key=depths.__getitem__)
+    kept = counts.keys() - set(chain[:-_MOST_IN_A_CHAIN])
+    ranked = sorted(kept, key=lambda frame: (-counts[frame], -depths[frame], frame.path, frame.line))
+    return tuple(Line(frame, counts[frame] / total) for frame in ranked[:_MOST_LINES])

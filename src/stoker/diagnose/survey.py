@@ -1,0 +1,271 @@
+"""Walks a plan, and lists its operators with what each is and the lane that runs it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import re
+from typing import Any
+
+from stoker.diagnose.model import TRAINER, Hold, Lane, Op, Role
+from stoker.formats.streams import FileSource, Scan
+from stoker.formats.whole_files import WholeFiles
+from stoker.operators.buffered_shuffle import BufferedShuffle
+from stoker.operators.element import Filter, Map, Prefetch
+from stoker.operators.expand import Expand
+from stoker.operators.generator import FromGenerator
+from stoker.operators.group import Batch, Collate
+from stoker.operators.in_memory import FromSequence
+from stoker.operators.order import FullShuffle, Repeat
+from stoker.plan.node import Node
+from stoker.plan.positions import Gather, Positions, chain_label
+from stoker.plan.stage import Apply, Stage
+from stoker.plan.step import Step, Work
+from stoker.runtime.chunk import ENDLESS
+from stoker.runtime.placement import Placement
+from stoker.runtime.run import Resources
+from stoker.runtime.statistics import Meter
+
+_THREAD_BYTES, _CHUNKS_PER_THREAD = 1_000_000, 9  # what the tuner asks of the budget for each thread
+_DRAWS = re.compile(r"rand|rng|augment|jitter", re.IGNORECASE)
+
+
+@dataclasses.dataclass
+class Operator:
+    op: Op  # without its costs
+    owner: object
+    meter: Meter
+    group: int
+    placement: str
+    why: str = ""
+    memory: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class _Place:
+    lane: int
+    words: str
+    serial: bool = True
+    cached: bool = False
+    group: int | None = None
+    why: str = ""
+
+
+class Survey:
+    def __init__(self, plan: Node, resources: Resources) -> None:
+        self.operators: list[Operator] = []
+        self.lanes = [Lane()]
+        self._resources, self._inline = resources, resources.settings.executor == "inline"
+        self._inner = [pair for pair in list(resources.statistics.inner.values()) if not isinstance(pair[0], Stage)]
+        self._visit(plan, _Place(TRAINER, "the trainer's thread"))
+
+    def _visit(self, node: Node, place: _Place) -> tuple[int, ...]:
+        """Returns the operators that give the node's rows."""
+        if isinstance(node, Stage):
+            return self._visit_stage(node, place)
+        if isinstance(node, Positions):
+            return ()
+        inputs = self._filling(node, place) + tuple(id for parent in node.parents for id in self._visit(parent, place))
+        if isinstance(node, FromGenerator) and not self._inline:
+            why = "a generator is sequential"
+            place = _Place(self._new_lane(Lane()), "1 thread", cached=place.cached, why=why)
+        if isinstance(node, Expand):
+            inputs = self._visit_inner(node, inputs, place)
+        return self._add(node, inputs, place) if node.shown else inputs
+
+    def _filling(self, node: Node, place: _Place) -> tuple[int, ...]:
+        plan = node.filled_by()
+        return self._visit(plan, dataclasses.replace(place, serial=True, cached=True, group=None)) if plan else ()
+
+    def _visit_inner(self, node: Expand, inputs: tuple[int, ...], place: _Place) -> tuple[int, ...]:
+        """Their meters are in the order in which they first ran. Each gets a lane, to be as wide as it was measured."""
+        inner, self._inner = self._inner, []
+        for owner, meter in sorted(inner, key=lambda pair: pair[1].spans[0][1] if pair[1].spans else 0):
+            own = _Place(
+                self._new_lane(Lane()), f"the threads of {node.label().partition('(')[0]}", False, place.cached
+            )
+            inputs = self._add(owner, inputs, place if self._inline else own, meter)
+        return inputs
+
+    def _visit_stage(self, stage: Stage, reader: _Place) -> tuple[int, ...]:
+        placement = self._resources.placements.get(stage)
+        place = feed = reader
+        why = 'executor="inline"' if self._inline else stage.on_demand or (placement.tuner.why if placement else "")
+        runs_ahead = bool(placement and (placement.tuner.choice.width or placement.has_own_thread))
+        if placement and runs_ahead and not stage.on_demand and not self._inline:
+            lane = self._new_lane(self._lane_of(stage, placement))
+            place = _Place(lane, str(placement.tuner.choice), False, reader.cached)
+            feed = _Place(lane, "its reader's thread", cached=reader.cached)
+            why += f"; not in processes, since {placement.tuner.refusal}" * bool(placement.tuner.refusal)
+        inputs = self._visit(stage.parent, feed)
+        place, count = dataclasses.replace(place, group=len(self.operators), why=why), len(self.operators)
+        for step in stage.steps:
+            if isinstance(step, Gather):
+                inputs = self._visit_gather(step, place)
+            elif not isinstance(step, Prefetch):
+                inputs = self._add(step, inputs, place)
+        if placement and len(self.operators) > count and not place.serial:
+            choice, pace, resources = placement.tuner.choice, placement.pace, self._resources
+            queued = min(placement.tuner.depth * pace.rows * pace.row_bytes, resources.ledger.peak)
+            workers = choice.width * (choice.processes and not self.lanes[place.lane].cluster)
+            self.operators[-1].memory = queued + workers * resources.crew.baseline
+        return inputs
+
+    def _visit_gather(self, gather: Gather, place: _Place) -> tuple[int, ...]:
+        """The functions that it runs by position have meters of their own."""
+        nodes = list(gather.subject.walk())[::-1]
+        inputs = self._add(gather, tuple(id for node in nodes for id in self._filling(node, place)), place)
+        for node in nodes:
+            if isinstance(node, Apply | Batch):
+                inputs = self._add(node.step if isinstance(node, Apply) else node.collate, inputs, place)
+        return inputs
+
+    def _new_lane(self, lane: Lane) -> int:
+        self.lanes.append(lane)
+        return len(self.lanes) - 1
+
+    def _lane_of(self, stage: Stage, placement: Placement) -> Lane:
+        tuner, pace = placement.tuner, placement.pace
+        thread_bytes = max(_THREAD_BYTES, _CHUNKS_PER_THREAD * pace.rows * pace.row_bytes)
+        return Lane(
+            max(tuner.choice.width, 1),
+            tuner.choice.processes,
+            tuner.choice.cluster,
+            stage.movable,
+            self._hold(stage, placement, thread_bytes),
+            tuner.refusal or "",
+            thread_bytes,
+        )
+
+    def _hold(self, stage: Stage, placement: Placement, thread_bytes: int) -> Hold:
+        resources, tuner, given = self._resources, placement.tuner, stage.overrides
+        settings, choice = resources.settings, tuner.choice
+        width, executor = max(choice.width, 1), given.executor or settings.executor
+        if stage.work is Work.TRIVIAL or any(_role_of(step) is Role.DEVICE for step in stage.steps):
+            return Hold.NATURE
+        if executor == "threads" and width >= resources.cores and _computes(stage, resources):
+            return Hold.THREADS
+        if settings.workers and width >= settings.workers:
+            return Hold.WORKERS
+        if given.parallel_calls and not tuner.refusal:
+            return Hold.CALLS
+        if tuner.refusal and "budget" not in tuner.refusal:
+            return Hold.REFUSAL
+        if stage.movable and _computes(stage, resources):
+            if resources.crew.affordable() < min(width * choice.processes + 2 - choice.processes, resources.cores):
+                return Hold.BUDGET
+        elif executor != "threads" and any(map(_is_exclusive, stage.steps)):
+            return Hold.EXCLUSIVE
+        elif resources.ledger.budget < 1.5 * width * thread_bytes:
+            return Hold.BUDGET
+        return Hold.TRIAL if "gained nothing" in tuner.why else Hold.NOTHING
+
+    def _add(self, owner: Any, inputs: tuple[int, ...], place: _Place, meter: Meter | None = None) -> tuple[int, ...]:
+        nodes = list(owner.subject.walk())[::-1] if isinstance(owner, Gather) else [owner]
+        shuffles = [node for node in nodes if isinstance(node, FullShuffle | BufferedShuffle)]
+        # The functions inside a gather are listed apart.
+        chance = [node for node in nodes if not isinstance(node, Apply | Expand) and node not in shuffles]
+        op = Op(
+            len(self.operators),
+            re.sub(r"^(read_\w+|range|from_\w+)\(.*?\)", r"\1(...)", owner.label()) if meter else _name_of(owner),
+            _role_of(owner),
+            inputs,
+            place.lane,
+            place.serial or isinstance(owner, Node),
+            python=not isinstance(owner, Step) or owner.work is not Work.NATIVE,
+            scattered=isinstance(owner, Gather) and bool(shuffles),
+            random=any(node.epochs for node in chance) or _may_draw(owner),
+            order=tuple(node.label() for node in nodes if node in shuffles or isinstance(node, Repeat)),
+            cached=place.cached,
+            inner=meter is not None,
+            epoch_rows=_epoch_rows(owner) if isinstance(owner, Gather) and not meter else None,
+        )
+        meter = meter or self._resources.statistics.meters.get(owner) or Meter()
+        group = op.id if place.group is None else place.group
+        self.operators.append(Operator(op, owner, meter, group, place.words, place.why))
+        return (op.id,)
+
+
+def inherit_meters(old_plan: Node, old: Resources, plan: Node, resources: Resources) -> None:
+    """Gives each operator of `plan` the meter of the one with its name in `old_plan`."""
+    resources.statistics.inner = old.statistics.inner
+    meters: dict[str, list[Meter]] = {}
+    for operator in Survey(old_plan, old).operators:
+        if (meter := old.statistics.meters.pop(operator.owner, None)) is not None:
+            meters.setdefault(operator.op.name, []).append(meter)
+    for operator in Survey(plan, resources).operators:
+        if not operator.op.inner and (alike := meters.get(operator.op.name)):
+            resources.statistics.meters[operator.owner] = alike.pop(0)
+
+
+def _name_of(owner: Node | Step) -> str:
+    if not isinstance(owner, Gather):
+        return owner.label()
+    # What it runs has a name of its own, as has what fills a cache.
+    nodes = list(owner.subject.walk())
+    if any(isinstance(node, Apply | Batch) or node.filled_by() for node in nodes):
+        return ", ".join(dict.fromkeys(node.label() for node in nodes if not node.parents))
+    return chain_label(owner.subject)
+
+
+def _role_of(owner: Any) -> Role:
+    if isinstance(owner, Gather):
+        roles = {_role_of(node) for node in owner.subject.walk() if not node.parents}
+        return next((role for role in (Role.SEQUENCE, Role.READER, Role.CACHE) if role in roles), Role.OTHER)
+    if isinstance(owner, FromGenerator):
+        return Role.GENERATOR
+    if isinstance(owner, FromSequence):
+        return Role.SEQUENCE if owner.movable else Role.OTHER
+    if isinstance(owner, Collate):
+        return Role.FUNCTION if owner.function else Role.STACK
+    if isinstance(owner, Map):
+        is_map = owner.label().startswith(("map(", "random_map("))
+        return Role.FILTER if isinstance(owner, Filter) else Role.MAP if is_map else Role.FUNCTION
+    if isinstance(owner, Node) and owner.filled_by():
+        return Role.CACHE
+    if isinstance(owner, Scan | WholeFiles) or getattr(owner, "reads_data", False):
+        return Role.READER
+    if isinstance(getattr(owner, "source", None), FileSource):
+        return Role.READER
+    return Role.DEVICE if owner.label().endswith("device copy") else Role.OTHER
+
+
+def _computes(stage: Stage, resources: Resources) -> bool:
+    """Whether its threads, taken together, are mostly on a core or ready for one."""
+    owners = [*stage.steps, *(node.step for step in stage.steps for node in _within(step) if isinstance(node, Apply))]
+    totals = [meter.read() for owner in owners if (meter := resources.statistics.meters.get(owner))]
+    width = max(resources.placements[stage].tuner.choice.width, 1)
+    return sum((one.cpu_seconds + one.core_seconds) * min(width, 4) - one.seconds / 2 for one in totals) > 0
+
+
+def _within(step: Step) -> list[Node]:
+    return list(step.subject.walk()) if isinstance(step, Gather) else []
+
+
+def _is_exclusive(step: Step) -> bool:
+    if isinstance(step, Map):
+        return step.function.turnstile.admits_one
+    return any(isinstance(node, FromSequence) and node.movable for node in _within(step))
+
+
+def _may_draw(owner: object) -> bool:
+    """Many functions draw from a global generator though they should not, and a cache would freeze those draws."""
+    if not isinstance(owner, Map):
+        return False
+    call = owner.function.call
+    while isinstance(call, functools.partial):
+        call = call.args[0] if call.func.__name__ == "_unpacked" else call.func
+    code = getattr(inspect.unwrap(call), "__code__", None) or getattr(type(call).__call__, "__code__", None)
+    names = (*code.co_names, *code.co_freevars) if code else ()
+    return any(map(_DRAWS.search, (owner.label(), *names)))
+
+
+def _epoch_rows(gather: Gather) -> int | None:
+    """Its length before any repeat. It has run, so any index has been built."""
+    nodes = list(gather.subject.walk())
+    if any(node.filled_by() or (isinstance(node, FileSource) and not node.gathers) for node in nodes):
+        return None
+    repeats = [node for node in nodes if isinstance(node, Repeat)]
+    length = (repeats[-1].parent if repeats else gather.subject).length()
+    return None if length == ENDLESS else length
