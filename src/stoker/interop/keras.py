@@ -1,0 +1,112 @@
+"""A pipeline as what `fit`, `evaluate` and `predict` take, on any back end.
+
+It is a data adapter, the kind of object that Keras makes of its other inputs. Those would not do: a generator is never
+restarted, and a `PyDataset` needs random access and a length, and has its axes frozen after two batches.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from stoker.errors import PipelineError
+from stoker.interop import steering
+from stoker.interop.frameworks import framework
+from stoker.interop.picking import Picker, weighted
+from stoker.interop.shapes import Signature, signature_of
+from stoker.loader.loader import Loader
+from stoker.loader.state import Place
+from stoker.plan.node import Node
+from stoker.runtime import nests
+from stoker.runtime.ragged import RaggedArray
+
+_ADAPTERS = "keras.src.trainers.data_adapters"
+_Adapter: Any = framework(f"{_ADAPTERS}.generator_data_adapter", "to_keras()").GeneratorDataAdapter
+_utilities = framework(f"{_ADAPTERS}.data_adapter_utils", "to_keras()")
+_EpochIterator = framework("keras.src.trainers.epoch_iterator", "to_keras()").EpochIterator
+
+
+def to_keras(node: Node, loader: Loader, x: Any, y: Any) -> KerasData:
+    return KerasData(node, loader, Picker(node, x, y))
+
+
+class KerasData(_Adapter):  # type: ignore[misc]
+    def __init__(self, node: Node, loader: Loader, picker: Picker) -> None:
+        self.loader, self._node, self._picker = loader, node, picker
+        self._signatures: dict[bool, Signature] = {}  # by whether classes are weighted
+        self._class_weight: Any = None
+        self._driver: weakref.ref[Any] | None = None  # Keras's iterator for the present call
+        self._began: Place | None = None  # where an epoch began that Keras has not ended
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._batches()
+
+    def _prepared(self, batch: Any) -> tuple[Any, ...]:
+        x, y, weights = self._picker(batch)
+        if self._class_weight is not None:
+            if y is None or nests.branch_of(y):
+                raise PipelineError("class_weight needs one array of targets. Pick it with to_keras(y=).")
+            weights = weighted(weights, _utilities.class_weight_to_sample_weights(y, self._class_weight))
+        return (x, y, weights) if weights is not None else (x,) if y is None else (x, y)
+
+    def _batches(self) -> Iterator[Any]:
+        for batch in steering.counted_pass(self.loader, steering.length_or_none(self.loader)):
+            yield self._prepared(batch)
+
+    # What Keras calls.
+
+    def generator(self) -> Iterator[Any]:
+        """For every back end but TensorFlow."""
+        for batch in self._batches():
+            layout, leaves = nests.flatten(batch)
+            for number, leaf in enumerate(leaves):
+                if isinstance(leaf, RaggedArray) or getattr(getattr(leaf, "dtype", None), "hasobject", False):
+                    raise PipelineError(
+                        f"{layout.paths('(x, y)')[number]} is ragged or holds strings, which only the TensorFlow "
+                        "back end takes. Pad or encode it, or leave it out with to_keras(x=, y=)."
+                    )
+            yield batch
+
+    def get_tf_dataset(self) -> Any:
+        from stoker.interop.tensorflow import dataset_of
+
+        kind = self._class_weight is not None
+        if kind not in self._signatures:
+            self._signatures[kind] = signature_of(self._node, self._prepared)
+        return dataset_of(self._node, self._signatures[kind], self._batches, None)
+
+    @property
+    def num_batches(self) -> int | None:
+        """Keras asks as each call starts, and again once it has peeked. It tells an adapter nothing else, so the
+        arguments of the call are read from the frame that asks."""
+        caller = sys._getframe(1).f_locals
+        driver = caller.get("self")
+        if isinstance(driver, _EpochIterator):
+            if self._driver is None or self._driver() is not driver:
+                self._start_call(driver, caller)
+            elif self._began is not None:
+                steering.move(self.loader, self._began)  # A peek may have taken enough batches to count as an epoch.
+        return steering.length_or_none(self.loader)
+
+    def _start_call(self, driver: Any, arguments: dict[str, Any]) -> None:
+        for name in ("y", "sample_weight"):
+            if arguments.get(name) is not None:
+                raise PipelineError(f"Keras would ignore {name}= beside a pipeline. Put it in the batches instead.")
+        self._driver, self._began, self._class_weight = weakref.ref(driver), None, arguments.get("class_weight")
+
+    def on_epoch_begin(self) -> None:
+        self._began = steering.next_place(self.loader)
+        if self._driver and (driver := self._driver()):
+            # Keras would hold every epoch to the length of the first, though a filter or bucket() can vary it.
+            driver._num_batches = steering.length_or_none(self.loader)
+
+    def on_epoch_end(self) -> None:
+        self._began = None

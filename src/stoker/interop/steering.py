@@ -1,0 +1,73 @@
+"""Steers a loader for a framework that peeks, reads ahead or stops by counting. Adapters reach into one only here."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from stoker.errors import PipelineError
+from stoker.loader import state as saved
+from stoker.loader.iterator import Progress
+from stoker.loader.loader import Loader, _lap_of
+from stoker.loader.state import WHOLE, Place
+from stoker.runtime.run import Settings
+
+
+def settings_of(loader: Loader) -> Settings:
+    return loader._resources.settings
+
+
+def next_place(loader: Loader) -> Place:
+    return loader._next
+
+
+def move(loader: Loader, place: Place) -> None:
+    """Starts the next pass there, whatever earlier passes still do."""
+    loader._move(place)
+
+
+def length_or_none(loader: Loader) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:
+        return None
+
+
+def bookmark(loader: Loader) -> Progress:
+    """Where the consumer is now. Unlike a state, it is cheap enough to take at every step."""
+    progress = copy.copy(loader._latest or Progress(loader._next))
+    progress.delivery = copy.copy(progress.delivery)
+    return progress
+
+
+def state_at(loader: Loader, mark: Progress) -> dict[str, Any]:
+    root = loader._plan or loader._planned()
+    return saved.save(mark.place(root), loader._signature, root.own_share())
+
+
+def elements_left(loader: Loader, states: Sequence[dict[str, Any]]) -> int:
+    """In the next pass, once these states are loaded. Where that takes a guess, it is never too few."""
+    root, place = loader._planned(), loader._next
+    share = root.own_share()
+    if root.share and len(states) != share.world and all(state["epoch"] == place.epoch for state in states):
+        counts = root.deal([state["cursor"] for state in states], share, _lap_of(place.epoch)).counts
+        if counts is not None:
+            return int(counts[share.rank])
+    return min(len(loader), (WHOLE - place.done) * len(loader) // WHOLE + 2)
+
+
+def counted_pass(loader: Loader, length: int | None) -> Iterator[Any]:
+    """A pass for a consumer that takes `length` elements and never asks for the end, which is what counts an epoch
+    of one element and stops the threads."""
+    elements = iter(loader)
+    try:
+        for number, element in enumerate(elements, 1):
+            if number == length and any(True for _ in elements):
+                raise PipelineError(
+                    f"This pass has more than the {length} elements that the framework was told of, since the files "
+                    "or the world size have changed. Make the adapter again."
+                )
+            yield element
+    finally:
+        elements.close()

@@ -1,0 +1,54 @@
+"""A pipeline as a `tf.data.Dataset`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from stoker.interop.frameworks import framework
+from stoker.interop.shapes import Leaf, Signature, plain, signature_of
+from stoker.interop.steering import counted_pass, length_or_none
+from stoker.loader.loader import Loader
+from stoker.plan.node import Node
+
+tf = framework("tensorflow", "to_tensorflow()")
+
+
+def to_tensorflow(node: Node, loader: Loader) -> Any:
+    length = length_or_none(loader)
+    dataset = dataset_of(
+        node, signature_of(node, lambda element: element), lambda: counted_pass(loader, length), length
+    )
+    dataset.loader = loader
+    return dataset
+
+
+def dataset_of(node: Node, signature: Signature, one_pass: Callable[[], Iterator[Any]], length: int | None) -> Any:
+    """Elements cross as flat NumPy arrays, which is TensorFlow's quick way in, and are put together in its graph."""
+    specs = tuple(spec for leaf in signature.leaves if leaf for spec in _specs(leaf))
+    dataset = tf.data.Dataset.from_generator(lambda: map(signature.arrays, one_pass()), output_signature=specs)
+    if length is not None or node.endless:
+        # assert_cardinality would refuse the shorter pass that follows load_state_dict. TensorFlow takes an empty
+        # dataset that repeats to be endless, so this states the length without enforcing it.
+        dataset = dataset.concatenate(tf.data.Dataset.from_generator(tuple, output_signature=specs).repeat())
+        dataset = dataset if length is None else dataset.take(length)
+
+    def assemble(*tensors: Any) -> Any:
+        left = iter(tensors)
+        return plain(signature.layout).build([leaf and _tensor(leaf, left) for leaf in signature.leaves])
+
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False  # It would put the loader's state ahead of the consumer.
+    if node.share:
+        options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    return dataset.map(tf.autograph.experimental.do_not_convert(assemble)).with_options(options)
+
+
+def _specs(leaf: Leaf) -> list[Any]:
+    dtype = tf.string if leaf.dtype == object else tf.as_dtype(leaf.dtype)
+    return [tf.TensorSpec(leaf.shape, dtype), *[tf.TensorSpec([None], tf.int64)] * leaf.ragged_rank]
+
+
+def _tensor(leaf: Leaf, tensors: Iterator[Any]) -> Any:
+    values, offsets = next(tensors), [next(tensors) for _ in range(leaf.ragged_rank)]
+    return tf.RaggedTensor.from_nested_row_splits(values, offsets, validate=False) if offsets else values

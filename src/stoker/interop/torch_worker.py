@@ -1,0 +1,75 @@
+"""One pass of one DataLoader worker."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+from stoker.errors import StateError
+from stoker.interop import steering, turns
+from stoker.loader.loader import Loader
+from stoker.loader.state import Place
+from stoker.machine import limits
+from stoker.plan.node import Node
+from stoker.runtime.run import Settings
+
+FORMAT = "stoker.worker"
+
+
+def resumed_place(state: Any, worker: int, workers: int) -> Place:
+    if not isinstance(state, Mapping) or state.get("format") != FORMAT or state["worker"] != [worker, workers]:
+        raise StateError(
+            f"This is worker {worker} of {workers}, and the state is not its own. Resume with the num_workers that "
+            "it was saved with. With num_workers=0, a state fits any number of workers later."
+        )
+    return Place(*state["start"])
+
+
+class WorkerPass:
+    """Where the pipeline cannot be shared out, worker 0 runs all of it, in parallel, and the others give nothing."""
+
+    def __init__(self, start: Place, worker: int, workers: int, resumed: Mapping[str, Any] | None) -> None:
+        self._start, self._worker, self._workers = start, worker, workers
+        self._saved = resumed["loader"] if resumed else None
+        self._loader: Loader | None = None
+
+    def elements(self, root: Node, settings: Settings) -> Iterator[Any]:
+        root = root.pinned()
+        turns.refuse_votes(root)
+        # A state from the middle of an epoch is that of the whole pipeline.
+        whole = self._start.cursor is not None or self._workers == 1
+        share = None if whole else turns.share_of(root, self._worker, self._workers, _batch_size())
+        if share is None and self._worker:
+            return
+        with Loader(share or root, self._divided(settings) if share else settings) as loader:
+            steering.move(loader, self._start)
+            if self._saved:
+                loader.load_state_dict(self._saved)
+            self._loader = loader
+            if loader.epoch == self._start.epoch:  # Or else this worker had finished.
+                yield from loader
+
+    def _divided(self, settings: Settings) -> Settings:
+        return dataclasses.replace(
+            settings,
+            workers=max((settings.workers or limits.cores()) // self._workers, 1),
+            memory=settings.memory and settings.memory // self._workers,
+            progress=False,
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        own = self._loader.state_dict() if self._loader else self._saved
+        return {"format": FORMAT, "worker": [self._worker, self._workers], "start": list(self._start), "loader": own}
+
+
+def _batch_size() -> int:
+    """The DataLoader's, which only the frame that fetches knows. With any other, each element would still come once,
+    but in another order, and with a short batch from each worker."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not (frame.f_code.co_name == "fetch" and "possibly_batched_index" in frame.f_locals):
+        frame = frame.f_back
+    indexes = frame.f_locals["possibly_batched_index"] if frame else None
+    return len(indexes) if isinstance(indexes, list) else 1
