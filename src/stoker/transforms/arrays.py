@@ -13,7 +13,7 @@ from stoker.errors import DataError
 from stoker.runtime import ragged
 from stoker.runtime.ragged import Array
 
-_PLAIN_MODES = frozenset({"L", "RGB", "RGBA", "I", "F", "I;16"})
+_PLAIN_MODES = frozenset({"L", "LA", "RGB", "RGBA", "I", "F", "I;16", "I;16L", "I;16B"})
 _MOST_COLOURS = 4
 _PIECE = 1 << 16  # numbers, of which a few arrays fit in a core's cache
 
@@ -81,6 +81,16 @@ def contiguous(array: Any) -> Any:
     """Through reshaping, which is the Array API's only way to lay a permuted array out anew."""
     xp = namespace(array)
     return xp.reshape(xp.reshape(array, (-1,)), array.shape)
+
+
+def rolled(batch: Any) -> Any:
+    """Each sample in the place of the next."""
+    xp, sharding = namespace(batch), getattr(batch, "sharding", None)
+    if sharding is None or not getattr(getattr(sharding, "mesh", None), "explicit_axes", ()):
+        return xp.roll(batch, 1, axis=0)
+    # On an explicit mesh, JAX moves nothing between devices unless it is told to.
+    whole = batch.to_device(sharding.update(spec=type(sharding.spec)()))
+    return xp.roll(whole, 1, axis=0).to_device(sharding)
 
 
 def in_pieces(function: Callable[..., Any], batch: Any, *others: Any) -> Any:

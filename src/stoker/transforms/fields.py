@@ -22,7 +22,12 @@ class Role(NamedTuple):
     argument: str = "key"
 
 
-IMAGE = Role("image", ("image", "images", "img"), arrays.axes)
+def _likeness_to_an_image(value: Any) -> int:
+    """Bytes come last, and count at all only so that the error can say to decode them."""
+    return 2 * arrays.axes(value) or isinstance(value, bytes)
+
+
+IMAGE = Role("image", ("image", "images", "img"), _likeness_to_an_image)
 LABEL = Role("label", ("label", "labels", "target", "cls"), arrays.holds_classes)
 
 

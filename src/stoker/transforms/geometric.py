@@ -13,7 +13,7 @@ from stoker.runtime.ragged import Array
 from stoker.transforms import arrays, fields
 from stoker.transforms.base import Transform
 from stoker.transforms.fields import Key, Path
-from stoker.transforms.resample import Geometry, interpolation_name, resampled, resampled_one
+from stoker.transforms.resample import Geometry, interpolation_name, resampled
 
 Keys: TypeAlias = Key | list[Key] | None
 Size: TypeAlias = tuple[int, int]
@@ -86,7 +86,7 @@ class Geometric(Transform):
         return [fields.locate(element, key, role, self.name) for key in keys]
 
     def _image(self, image: Any, geometry: Geometry) -> Any:
-        return resampled_one(image, geometry, self.interpolation, self.antialias)
+        return resampled(image[None, ...], [geometry], self.interpolation, self.antialias)[0, ...]
 
     def _boxes_of_one(self, value: Any, geometry: Geometry) -> Any:
         boxes = arrays.as_array(value, self.name)

@@ -48,7 +48,11 @@ class _Mixing(Transform):
         images, labels = (fields.get(element, path) for path in self._paths(element))
         if not np.shape(labels):
             return None
-        return len(images) if arrays.axes(images) in (1, 2) else arrays.count_images(images, True)
+        return (
+            len(images)
+            if arrays.axes(images) in (1, 2) or (after_batch and arrays.axes(images))
+            else arrays.count_images(images, True)
+        )
 
     def sample(self, element: Any, draws: Array) -> Any:
         raise PipelineError(
@@ -139,11 +143,11 @@ def _inside(length: int, shares: Array, draws: Array) -> Array:
 def _partners(values: Any, valid: Any) -> Any:
     """Padding is nobody's partner: the sample after it is mixed with itself."""
     xp = arrays.namespace(values)
-    partners = xp.roll(values, 1, axis=0)
+    partners = arrays.rolled(values)
     if valid is None:
         return partners
     valid = arrays.beside(valid, values) if isinstance(valid, np.ndarray) else valid
-    return xp.where(xp.reshape(xp.roll(valid, 1), (-1, *[1] * (values.ndim - 1))), partners, values)
+    return xp.where(xp.reshape(arrays.rolled(valid), (-1, *[1] * (values.ndim - 1))), partners, values)
 
 
 def _blend(own: Any, other: Any, shares: Array) -> Any:

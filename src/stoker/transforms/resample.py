@@ -10,7 +10,7 @@ import numpy as np
 
 from stoker.errors import PipelineError
 from stoker.runtime.ragged import Array
-from stoker.transforms import arrays
+from stoker.transforms import arrays, kernels
 
 
 class Geometry(NamedTuple):
@@ -63,41 +63,58 @@ def resampled(images: Any, geometries: Sequence[Geometry], interpolation: str, a
     """`images` is `(n, height, width, ...)`, and each has a geometry. All those have one output size."""
     if not isinstance(images, np.ndarray):
         return _by_taps(images, geometries, interpolation, antialias)
-    # One image at a time stays in the processor's cache.
     first = geometries[0]
     out = np.empty((len(images), first.out_height, first.out_width, *images.shape[3:]), images.dtype)
-    for row, geometry in enumerate(geometries):
-        out[row] = _of_numpy(images[row], geometry, interpolation, antialias)
+    if _has_kernel(images, geometries, interpolation):
+        boxes = [_axes(geometry, *images.shape[1:3]) for geometry in geometries]
+        kernels.render(list(images), boxes, antialias, list(out))
+        return out
+    for image, geometry, result in zip(images, geometries, out, strict=True):
+        _fill(result, image, geometry, interpolation, antialias)
     return out
 
 
-def resampled_one(image: Any, geometry: Geometry, interpolation: str, antialias: bool) -> Any:
-    if not isinstance(image, np.ndarray):
-        return _by_taps(image[None, ...], [geometry], interpolation, antialias)[0, ...]
-    result = _of_numpy(image, geometry, interpolation, antialias)
-    return result.copy() if np.may_share_memory(result, image) else np.ascontiguousarray(result)
+def _has_kernel(images: Array, geometries: Sequence[Geometry], interpolation: str) -> bool:
+    resizes = any(geometry.resizes for geometry in geometries)
+    return resizes and interpolation == "bilinear" and images.dtype == np.uint8
 
 
-def _of_numpy(image: Array, geometry: Geometry, interpolation: str, antialias: bool) -> Array:
-    """It may be a view of the image."""
+def _axes(geometry: Geometry, height: int, width: int) -> kernels.Geometry:
+    top, left, rows, columns, out_rows, out_columns, flip_x, flip_y = geometry
+    return (
+        kernels.Axis(height, top, rows, out_rows, 0, out_rows, flip_y),
+        kernels.Axis(width, left, columns, out_columns, 0, out_columns, flip_x),
+    )
+
+
+def _fill(result: Array, image: Array, geometry: Geometry, interpolation: str, antialias: bool) -> None:
+    """NumPy takes one image at a time, which stays in the cache, and whose box is only a view."""
     top, left, height, width = geometry[:4]
-    if geometry.lies_within(*image.shape[:2]):
+    if is_inside := geometry.lies_within(*image.shape[:2]):
         image = image[top : top + height, left : left + width]
         geometry = Geometry(0, 0, *geometry[2:])
-        if not geometry.resizes:
-            return image[:: -1 if geometry.flip_y else 1, :: -1 if geometry.flip_x else 1]
-    return _by_taps(image[None], [geometry], interpolation, antialias)[0]  # type: ignore[no-any-return]
+    if geometry.resizes or not is_inside:
+        result[...] = _by_taps(image[None], [geometry], interpolation, antialias)[0]
+        return
+    image = image[::-1] if geometry.flip_y else image
+    if not geometry.flip_x or image.ndim == 2:
+        result[...] = image[:, ::-1] if geometry.flip_x else image
+        return
+    for channel in range(image.shape[2]):  # Or NumPy's inner loop would be over three numbers.
+        result[:, :, channel] = image[:, ::-1, channel]
 
 
 def _by_taps(images: Any, geometries: Sequence[Geometry], interpolation: str, antialias: bool) -> Any:
-    """Across and then down, and integers are rounded in between, as Pillow does it."""
-    xp = arrays.namespace(images)
+    """Across and then down, each by picking whole rows, which every library does quickly."""
+    xp, last = arrays.namespace(images), images.ndim - 1
     top, left, height, width, _, _, flip_x, flip_y = np.array(geometries, np.int64).T
-    first, swap = geometries[0], (0, 2, 1, *range(3, images.ndim))
-    across = _taps(left, width, first.out_width, flip_x, interpolation, antialias)
-    down = _taps(top, height, first.out_height, flip_y, interpolation, antialias)
-    narrowed = xp.permute_dims(_rows(xp.permute_dims(images, swap), *across), swap)
-    return _rows(narrowed, *down)
+    across = _taps(left, width, geometries[0].out_width, flip_x, interpolation, antialias)
+    down = _taps(top, height, geometries[0].out_height, flip_y, interpolation, antialias)
+    columns = _rows(xp.permute_dims(images, (0, *range(2, last + 1), 1)), *across)
+    if interpolation == "bicubic" and across[1] is not None and not arrays.is_float(images):
+        columns = arrays.rounded_to(columns, images.dtype)  # Pillow cuts off the overshoot of each pass.
+    result = _rows(xp.permute_dims(columns, (0, last, *range(1, last))), *down)
+    return result if result.dtype == images.dtype else arrays.rounded_to(result, images.dtype)
 
 
 def _taps(
@@ -127,22 +144,29 @@ def _taps(
 
 
 def _rows(images: Any, rows: Array, weights: Array | None) -> Any:
-    """Replaces axis 1 of `images` with weighted sums of its rows."""
+    """Replaces axis 1 of `images` with some of its rows, or with weighted sums of them as floats."""
     xp = arrays.namespace(images)
     count, height, *rest = images.shape
     shape = (count, rows.shape[2], *rest)
-    table = xp.reshape(images, (count * height, math.prod(rest)))
-    outside = (rows < 0) | (rows >= height)
-    rows = np.clip(rows, 0, height - 1) + height * np.arange(count)[:, None]
-    picks = arrays.beside(rows.reshape(len(rows), -1), images)
+    # The batch stays an axis of its own, so that a batch that is split between devices is not gathered.
+    table = xp.reshape(images, (count, height, math.prod(rest)))
+    parts = (_picked(table, tap) for tap in np.clip(rows, 0, height - 1))
     if weights is None:
-        picked = xp.take(table, picks[0, :], axis=0)
+        picked, outside = next(parts), (rows[0] < 0) | (rows[0] >= height)
         if outside.any():
-            picked = xp.where(arrays.beside(outside.reshape(-1, 1), images), xp.zeros_like(picked), picked)
+            picked = xp.where(arrays.beside(outside[..., None], images), xp.zeros_like(picked), picked)
         return xp.reshape(picked, shape)
-    table = arrays.as_float(table)
-    shares = arrays.beside(weights.reshape(len(rows), -1, 1), table, table.dtype)
-    total = xp.take(table, picks[0, :], axis=0) * shares[0, ...]
-    for tap in range(1, len(rows)):
-        total += xp.take(table, picks[tap, :], axis=0) * shares[tap, ...]
-    return xp.reshape(arrays.rounded_to(total, images.dtype), shape)
+    total = None
+    for part, shares in zip(map(arrays.as_float, parts), weights, strict=True):
+        part *= arrays.beside(shares[..., None], part, part.dtype)
+        if total is not None:
+            part += total
+        total = part
+    return xp.reshape(total, shape)
+
+
+def _picked(table: Any, rows: Array) -> Any:
+    xp = arrays.namespace(table)
+    if (rows == rows[0]).all():
+        return xp.take(table, arrays.beside(rows[0], table), axis=1)
+    return xp.take_along_axis(table, arrays.beside(rows[..., None], table), axis=1)

@@ -32,7 +32,8 @@ class _AnyShape(Transform):
             result = arrays.gathered([self.changed(arrays.as_array(each, self.name)) for each in value])
         else:
             result = self.changed(arrays.as_array(value, self.name))
-        return fields.put(element, path, result)
+        # A row of a column is a NumPy scalar, and so this must be too.
+        return fields.put(element, path, result[()] if isinstance(result, np.ndarray) and not result.ndim else result)
 
     def batch(self, element: Any, draws: Array) -> Any:
         return self.sample(element, draws)
@@ -70,7 +71,7 @@ class Normalize(_AnyShape):
         scales = arrays.is_pixels(array) and max(self.mean + self.std) <= 1 if self.scale is None else self.scale
         # The channels of a whole row of pixels are one axis, since a loop over three numbers is slow.
         width = array.shape[-2] if array.ndim > 2 and channels > 1 else 1
-        rows = xp.reshape(array, (-1, width * channels))
+        rows = xp.reshape(array, (*array.shape[:-2], width * channels)) if width > 1 else array
         row = _repeated(self.mean, self.std, arrays.white(array) if scales else 1.0, width)
         mean, std = (
             arrays.beside(part, array, xp.float64 if array.dtype == xp.float64 else xp.float32) for part in row
@@ -81,7 +82,7 @@ class Normalize(_AnyShape):
             values /= std
             return xp.astype(values, array.dtype, copy=False) if arrays.is_float(array) else values
 
-        return xp.reshape(arrays.in_pieces(normalized, rows), array.shape)
+        return xp.reshape(arrays.in_pieces(normalized, rows) if rows.ndim > 1 else normalized(rows), array.shape)
 
 
 @functools.lru_cache(64)
@@ -159,9 +160,8 @@ def one_hot(labels: Any, classes: int, who: str) -> Any:
     xp = arrays.namespace(labels)
     hot = labels[..., None] == arrays.beside(np.arange(classes), labels)
     # On a device this waits for the labels. The alternative is to train on a row of zeros in silence.
-    known = xp.any(hot, axis=-1)
-    if not bool(xp.all(known)):
-        bad = xp.reshape(labels, (-1,))[~xp.reshape(known, (-1,))][0]
+    if not bool(xp.all(xp.any(hot, axis=-1))):
+        bad = np.setdiff1d(labels.tolist(), np.arange(classes))[0]
         raise DataError(
             f"{who} was given the label {float(bad):.15g}, but with num_classes={classes} labels are whole numbers "
             f"from 0 to {classes - 1}. Raise num_classes, or filter out such labels."
