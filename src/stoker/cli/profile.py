@@ -19,8 +19,6 @@ from stoker.errors import StorageError
 if TYPE_CHECKING:
     from stoker.diagnose.report import Report
 
-# All that follows the script is the script's.
-SETTINGS = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 _SAVE = "Also write the report here: .html, .json, .trace.json or .txt. Further loaders get a number in the name."
 
 

@@ -227,7 +227,7 @@ def _device(costs: Costs) -> Iterator[_Idea]:
                 f"The copy to the device is slow: {duration(op.seconds / op.rows)} for {size}. Send fewer bytes, and "
                 "widen them on the device. The rate is for half as many, as float16 gives; uint8 gives a quarter."
             )
-            code = f".map(to_float16).map(to_float32, device_ok=True).{_call(op)}"
+            code = ".map(to_float16).map(to_float32, device_ok=True).to_device(device)"
             yield _Idea("device", op, text, code, _rate(costs, op.scaled(0.5)))
 
 

@@ -8,6 +8,7 @@ import inspect
 import re
 from typing import Any
 
+from stoker.devices.steps import Copy
 from stoker.diagnose.model import TRAINER, Hold, Lane, Op, Role
 from stoker.formats.streams import FileSource, Scan
 from stoker.formats.whole_files import WholeFiles
@@ -228,7 +229,7 @@ def _role_of(owner: Any) -> Role:
         return Role.READER
     if isinstance(getattr(owner, "source", None), FileSource):
         return Role.READER
-    return Role.DEVICE if owner.label().endswith("device copy") else Role.OTHER
+    return Role.DEVICE if isinstance(owner, Copy) else Role.OTHER
 
 
 def _computes(stage: Stage, resources: Resources) -> bool:
