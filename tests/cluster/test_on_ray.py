@@ -227,6 +227,31 @@ def test_with_random_access_only_positions_go_out(kind, ray, tmp_path):
     assert bytes_read() - before < sum(path.stat().st_size for path in tmp_path.iterdir()) / 10
 
 
+def test_the_index_travels_with_the_job_and_is_not_built_again(ray, tmp_path, cache_folder):
+    dataset = write("tfrecord", tmp_path).shuffle().map(number_in)
+    expected = list(dataset)
+    shutil.rmtree(cache_folder)
+    assert on_ray(dataset) == expected
+    assert not cache_folder.exists()
+    assert not list(Path(os.environ["RAY_TMPDIR"]).glob("cache/**/*.index"))
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_a_cache_is_filled_by_the_cluster_once(on_disk, shuffled, ray, tmp_path):
+    dataset = stoker.range(20).map(lambda n: (n, os.getpid(), os.urandom(4))).cache(tmp_path if on_disk else None)
+    dataset = (dataset.shuffle() if shuffled else dataset).map(lambda row: row)
+    rows = sorted(on_ray(dataset))
+    assert [(n, process != os.getpid()) for n, process, _ in rows] == [(n, True) for n in range(20)]
+    assert sorted(on_ray(dataset)) == rows
+
+
+def test_datasets_within_elements_are_interleaved(ray, tmp_path):
+    write("jsonl", tmp_path)
+    dataset = stoker.list_files(str(tmp_path)).interleave(lambda path: stoker.read_jsonl(path).map(number_in), 3)
+    assert on_ray(dataset) == [file * ROWS + row for row in range(ROWS) for file in range(FILES)]
+
+
 def test_records_that_only_seem_to_be_of_one_size_are_all_found(ray, tmp_path):
     texts = [b"a" * size for size in [20] * 50 + [10, 30] + [20] * 50]
     stoker.write_tfrecord(stoker.from_sequence([{"text": text} for text in texts]), tmp_path / "a")

@@ -33,6 +33,10 @@ class IndexedFiles(Files, Generic[Index]):
     def options(self) -> tuple[Any, ...]:
         return (self._folder,)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """With the index, or each worker on another machine would scan every file."""
+        return *super().__reduce__(), {"_index": self._index}
+
     def index(self) -> Index:
         return self._index or self._built(lambda: None)
 

@@ -44,6 +44,10 @@ class ParquetFiles(Files):
     def options(self) -> tuple[Any, ...]:
         return self.root, self.columns, self.fill_nulls
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """With the catalog, or each worker would read every footer."""
+        return *super().__reduce__(), {"catalog": vars(self)["catalog"]} if "catalog" in vars(self) else None
+
     def reader(self, number: int, buffer_size: int = 0) -> Any:
         """A `ParquetFile`, which the caller closes. Recent footers are kept, since each row group needs its file's."""
         reader = arrow.pyarrow("pyarrow.parquet").ParquetFile(

@@ -84,6 +84,13 @@ class RecordIndex:
         self._native = _native.Index(self._entries)
         self._mending = threading.Lock()
 
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name not in ("_native", "_mending")}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._native, self._mending = _native.Index(self._entries), threading.Lock()
+
     def locate(self, tags: Array) -> Spans:
         """Turns positions into source ids, in place, and returns where those records lie."""
         spans = np.empty((len(tags), 4), np.int64)
