@@ -366,7 +366,7 @@ class Dataset:
         """A `Loader`, for epochs and saved state. No setting changes the output.
 
         `memory` is a budget such as "2GB". `workers` caps the threads or processes of each stage. `executor` is
-        "inline", "threads", "processes", or None to choose by measuring. `progress` is True or a label, for a bar.
+        "inline", "threads", "processes", "ray", or None to measure. `progress` is True or a label, for a bar.
         """
         settings = Settings(
             executor_name(executor),

@@ -125,6 +125,24 @@ def test_one_map_can_be_sent_while_the_others_stay(ray):
     assert all(there != here == os.getpid() for there, here in pairs)
 
 
+def test_threads_keeps_a_function_here_even_before_a_shuffle_of_batches(ray):
+    dataset = stoker.range(8).map(lambda n: os.getpid(), executor="threads").batch(2).shuffle()
+    assert np.concatenate(on_ray(dataset)).tolist() == [os.getpid()] * 8
+
+
+def test_the_report_names_the_function_that_is_slow_on_the_cluster(ray):
+    def slow(n):
+        time.sleep(0.02)
+        return n
+
+    with stoker.range(100).map(slow).map(abs).batch(10).loader(executor="ray") as loader:
+        assert len(list(loader)) == 10
+        report = loader.report()
+    assert report.input_bound
+    assert "slow" in report.bottleneck.name
+    assert "Ray" in str(report)
+
+
 def test_random_pipelines_give_what_a_naive_interpreter_gives_and_resume_on_threads(ray, tmp_path):
     for draws in map(Random, range(7000, 7060)):
         program = random_program(draws)
@@ -395,6 +413,16 @@ def test_a_break_ends_running_tasks_and_gives_the_cpus_back(ray, tmp_path):
         assert eventually(lambda: os.listdir(tmp_path))
         break
     assert eventually(lambda: is_idle(ray))
+
+
+def test_closing_a_loader_frees_what_it_had_in_the_object_store(ray, tmp_path):
+    references = ray._private.worker.global_worker.core_worker.get_all_reference_counts
+    before = set(references())
+    with write("parquet", tmp_path).shuffle(10).map(number_in).loader(executor="ray") as loader:
+        rows = iter(loader)
+        next(rows)
+        assert set(references()) - before
+    assert eventually(lambda: set(references()) <= before)
 
 
 def test_a_worker_that_dies_once_costs_only_time(ray, tmp_path):

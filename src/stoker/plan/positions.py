@@ -66,9 +66,7 @@ class Gather(Step):
             return Overrides("inline")
         calls = [given.parallel_calls for given in inside if given.parallel_calls]
         executors = {given.executor for given in inside}
-        executor = next(
-            (name for name in ("processes", "ray") if name in executors and "threads" not in executors), None
-        )
+        executor = next((name for name in ("threads", "processes", "ray") if name in executors), None)
         return Overrides(executor, min(calls, default=None), isolated=any(given.isolated for given in inside))
 
 
