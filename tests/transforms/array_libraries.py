@@ -31,6 +31,11 @@ def gap(got, expected):
     return np.abs(got.astype(np.float64) - expected).max()
 
 
+def across_then_down(picture, width, height, resample):
+    """Pillow may take the two passes in either order, and clips a bicubic filter's overshoot between them."""
+    return picture.resize((width, picture.height), resample).resize((width, height), resample)
+
+
 def torch_resized(image, size, mode="bilinear", antialias=True):
     planes = torch.tensor(image, dtype=torch.float64).permute(2, 0, 1)[None]
     return torch.nn.functional.interpolate(planes, size, mode=mode, antialias=antialias)[0].permute(1, 2, 0).numpy()

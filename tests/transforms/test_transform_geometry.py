@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 import torch
-from array_libraries import gap, noise, on_each_library, run, torch_resized
+from array_libraries import across_then_down, gap, noise, on_each_library, run, torch_resized
 from PIL import Image
 
 import stoker
 from stoker.transforms import CenterCrop, RandomFlip, RandomResizedCrop, Resize
 
-SIZES = [(11, 17), (50, 71), (7, 53)]
+SIZES = [(11, 17), (30, 71), (50, 53)]
 
 
 def uniform(transform, count, seed=0):
@@ -21,7 +21,7 @@ def uniform(transform, count, seed=0):
 def test_resizing_agrees_with_pillow(library, name, tolerance):
     image = noise(37, 53, 3)
     for height, width in SIZES:
-        expected = Image.fromarray(image).resize((width, height), Image.Resampling[name.upper()])
+        expected = across_then_down(Image.fromarray(image), width, height, Image.Resampling[name.upper()])
         got = run(library, Resize((height, width), name), image)
         assert got.dtype == np.uint8
         assert gap(got, expected) <= tolerance

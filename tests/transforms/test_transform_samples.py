@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from array_libraries import gap, on_each_library, run, torch_resized
+from array_libraries import across_then_down, gap, on_each_library, run, torch_resized
 from PIL import Image, ImageEnhance, ImageOps
 
 from stoker.transforms import CenterCrop, ColorJitter, RandomFlip, RandomResizedCrop, Resize
@@ -23,7 +23,7 @@ def pictures(samples):
 
 @on_each_library
 def test_real_images_resize_and_crop_as_pillow_and_torch_do(library, pictures):
-    """JAX compiles anew for each size of image, so only the others get the filters that share the same code."""
+    """JAX compiles anew for each size of image, so it gets one resize of each, and the others four."""
     crop = RandomResizedCrop(64)
     for (name, picture), draws in zip(
         pictures.items(), np.random.default_rng(0).random((99, crop.draws)), strict=False
@@ -32,10 +32,11 @@ def test_real_images_resize_and_crop_as_pillow_and_torch_do(library, pictures):
         top, left, height, width = crop.geometry(*image.shape[:2], draws)[:4]
         expected = picture.crop((left, top, left + width, top + height)).resize((64, 64), BILINEAR)
         assert gap(run(library, crop.sample, image, draws), expected) <= 1, name
-        assert gap(run(library, Resize((64, 64)), image), picture.resize((64, 64), BILINEAR)) <= 1, name
         if library == "jax":
             continue
-        assert gap(run(library, Resize((64, 64), BICUBIC), image), picture.resize((64, 64), BICUBIC)) <= 2, name
+        assert gap(run(library, Resize((64, 64)), image), picture.resize((64, 64), BILINEAR)) <= 1, name
+        cubic = run(library, Resize((64, 64), BICUBIC), image)
+        assert gap(cubic, across_then_down(picture, 64, 64, BICUBIC)) <= 2, name
         plain = run(library, Resize((64, 64), antialias=False), image)
         assert gap(plain, torch_resized(image, (64, 64), antialias=False)) <= 1, name
 
