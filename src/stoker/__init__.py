@@ -18,6 +18,7 @@ from stoker.sources.parquet import read_parquet
 from stoker.sources.text import read_csv, read_jsonl, read_text
 from stoker.sources.tfrecord import read_tfrecord, write_tfrecord
 from stoker.sources.webdataset import read_webdataset
+from stoker.storage.urls import LocalCache
 
 __version__ = "0.1.0"
 
@@ -28,6 +29,7 @@ __all__ = [
     "Dataset",
     "Fixed",
     "Loader",
+    "LocalCache",
     "PipelineError",
     "Ragged",
     "RaggedArray",

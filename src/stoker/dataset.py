@@ -173,6 +173,8 @@ class Dataset:
                 f"shuffle() needs random access, but {obstacle}. Pass buffer_size= to shuffle through a buffer, "
                 "shuffle before that point, or cache() first."
             )
+        for cost in filter(None, (node.shuffle_cost() for node in self._node.walk())):
+            warnings.warn(cost, stacklevel=2)
         return Dataset(FullShuffle((self._node.unordered().indexed(),), seed, key, reshuffle))
 
     def repeat(self, count: int | None = None) -> Dataset:

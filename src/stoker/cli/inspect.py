@@ -25,6 +25,7 @@ from stoker.formats.webdataset import tar
 from stoker.storage import compression
 from stoker.storage.files import Files
 from stoker.storage.paths import expand
+from stoker.storage.urls import shown
 
 _HEAD_BYTES = 8192
 _HDF5 = b"\x89HDF\r\n\x1a\n"
@@ -36,7 +37,7 @@ def inspect(
     """Show a file's format and what it holds, and a call that reads it."""
     paths = expand(file)
     if len(paths) > 1:
-        raise PipelineError(f"{file} names {len(paths)} files, and inspect takes one. Try {paths[0]}.")
+        raise PipelineError(f"{shown(file)} names {len(paths)} files, and inspect takes one. Try {paths[0]}.")
     path = paths[0]
     if look := _look_for(Files.of(paths)):
         overview = look(path)

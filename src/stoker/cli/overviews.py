@@ -14,6 +14,7 @@ from stoker.cli.text import counted, literal
 from stoker.errors import DataError
 from stoker.formats import arrow
 from stoker.formats.arrays import hdf5 as h5
+from stoker.formats.arrays.hdf5_files import open_hdf5
 from stoker.formats.arrays.npy import NpyFiles
 from stoker.formats.parquet.catalog import ParquetFiles
 from stoker.formats.text.describe import describe
@@ -23,6 +24,7 @@ from stoker.runtime.memory import format_size
 from stoker.sources import text as text_readers
 from stoker.sources.files import load
 from stoker.storage.files import Files
+from stoker.storage.paths import rooted
 
 _MOST_ENTRIES = 200
 _TRIED_ROWS = 10_000
@@ -45,7 +47,7 @@ def _call(function: str, path: str, *arguments: str) -> str:
 
 def parquet(path: str) -> Overview:
     """From the footer alone."""
-    files = ParquetFiles.of([path], os.path.dirname(os.path.abspath(path)), None, None)
+    files = ParquetFiles.of([path], os.path.dirname(rooted(path)), None, None)
     groups, schema, _ = files.catalog
     if groups and groups[0].fault:
         raise files.damaged(0, groups[0].fault)
@@ -90,7 +92,12 @@ def _fill_for(kind: Any) -> str:
 
 def webdataset(path: str) -> Overview:
     """From every header, and the first member with each extension."""
-    files, decoder = Files.of([path]), Decoder.of(None)
+    with Files.of([path]).streaming(0) as files:
+        return _webdataset(files)
+
+
+def _webdataset(files: Files) -> Overview:
+    path, decoder = files.paths[0], Decoder.of(None)
     seen: dict[str, tuple[str, int, int, int]] = {}  # by extension: the first's value, the count, least and most bytes
     count, damage = 0, None
     for record, sample in enumerate(samples(files, 0, 0, lambda: None)):
@@ -130,16 +137,22 @@ def webdataset(path: str) -> Overview:
 
 
 def hdf5(path: str) -> Overview:
-    files, rows = Files.of([path]), []
+    files, rows = Files.of([path]), list[tuple[str, ...]]()
     by_length = collections.defaultdict[int, list[str]](list)
+
+    def look(file: Any) -> None:
+        rows.clear()  # For a remote file it is called again.
+        by_length.clear()
+        for key, dataset in h5.datasets_in(file).items():
+            layout = f"chunks of {dataset.chunks}" if dataset.chunks else "contiguous"
+            layout += f", {dataset.compression}" if dataset.compression else ""
+            rows.append((key, str(dataset.dtype), str(dataset.shape), layout))
+            if dataset.shape and not h5.refusal(dataset, remote=files.remote):
+                by_length[dataset.shape[0]].append(key)
+
     try:
-        with h5.opened(files, 0) as file:
-            for key, dataset in h5.datasets_in(file).items():
-                layout = f"chunks of {dataset.chunks}" if dataset.chunks else "contiguous"
-                layout += f", {dataset.compression}" if dataset.compression else ""
-                rows.append((key, str(dataset.dtype), str(dataset.shape), layout))
-                if dataset.shape and not h5.refusal(dataset):
-                    by_length[dataset.shape[0]].append(key)
+        with open_hdf5(files, 0, {}) as opened:
+            opened.run(lambda: look(opened.file))
     except h5.ERRORS as error:
         files.blame(0, error)
         raise DataError(f"{path}: {h5.unsound(error)}", path) from None

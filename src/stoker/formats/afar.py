@@ -6,13 +6,14 @@ ordering, mixing and saved state need.
 
 from __future__ import annotations
 
-import itertools
+from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from stoker.errors import WorkerError
+from stoker.formats.splits import MOST_LANES, Route
 from stoker.formats.streams import FileStream
 from stoker.plan.node import Scope
 from stoker.runtime.chunk import TAG_FIELDS, Chunk, Failure, Rows, State, Trail
@@ -65,7 +66,7 @@ class _Reading:
         scope = Scope(resources, Lifetime(context.lifetime), lap, careful=careful)
         chunks, rows, size, more, failure = list[Chunk](), 0, 0, False, None
         try:
-            cursor = self.source.open_split(split, state, scope, strided)
+            cursor = next(self.source.open_route(Route([(split, state)], 1, strided, most_bytes), scope))
             while chunk := cursor.read(_STEP_ROWS):
                 if more := size >= most_bytes or rows >= (_MOST_ROWS if self.source.seeks else _WHOLE_ROWS):
                     break
@@ -89,7 +90,6 @@ class Afar:
 
     def __init__(self, source: FileStream, scope: Scope) -> None:
         self._source, self._scope = source, scope
-        self._foreseen: dict[int, tuple[_Request, Begun]] = {}
         key, resources = (source, scope.lifetime.root), scope.resources
         if (remote := _remotes.get(key)) is None:
             task = _Reading(source, resources.settings.memory, resources.ledger.budget)
@@ -108,18 +108,18 @@ class Afar:
     def begin(self, request: _Request) -> Begun:
         return self._remote.begin(_letter(request), self._scope.context())
 
-    def foresee(self, later: dict[int, State | None], strided: bool, lanes: int) -> None:
-        """Begins as many as the cluster can read side by side."""
-        width = min(self._remote.cluster.cpus(), self._scope.resources.settings.workers or len(later))
-        for split, state in itertools.islice(later.items(), max(width // lanes, 1)):
-            if split not in self._foreseen:
-                request = self._first(split, state, strided)
-                self._foreseen[split] = request, self.begin(request)
+    def open_route(self, route: Route) -> Iterator[Cursor]:
+        """With each split, it begins as many later ones as the cluster can read side by side."""
+        begun: deque[tuple[_Request, Begun]] = deque()
 
-    def open(self, split: int, state: State | None, strided: bool) -> Cursor:
-        request = self._first(split, state, strided)
-        foreseen, begun = self._foreseen.pop(split, (None, None))
-        return _Stretches(self, self._source, request, begun if begun and foreseen == request else self.begin(request))
+        def open_stop(number: int) -> Cursor:
+            width = min(self._remote.cluster.cpus(), self._scope.resources.settings.workers or MOST_LANES)
+            for stop in route.stops[number + len(begun) : number + 1 + max(width // route.lanes, 1)]:
+                request = self._first(*stop, route.strided)
+                begun.append((request, self.begin(request)))
+            return _Stretches(self, self._source, *begun.popleft())
+
+        return map(open_stop, range(len(route.stops)))
 
 
 class _Stretches(Cursor):

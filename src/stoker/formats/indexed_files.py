@@ -9,21 +9,27 @@ from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 from stoker.formats.streams import FileStream
-from stoker.formats.tfrecord.index import RecordIndex
+from stoker.formats.tfrecord.index import Indexing, RecordIndex
 from stoker.plan.node import Node, Scope
+from stoker.runtime.chunk import State
 from stoker.runtime.frozen import frozen
 from stoker.runtime.lifetime import Lifetime
+from stoker.runtime.memory import format_size
 from stoker.runtime.shares import Share
 from stoker.storage.files import Files, Version
+from stoker.storage.folders import Folder
 
 Index = TypeVar("Index", bound=RecordIndex)
+
+_JOB_ROOM_BYTES = 128 << 20
+_LARGE_SCAN_BYTES = 1_000_000_000
 
 
 class IndexedFiles(Files, Generic[Index]):
     kind: type[Index]
     options_decide_rows = False
 
-    def __init__(self, paths: Sequence[str], versions: Sequence[Version], folder: str | None) -> None:
+    def __init__(self, paths: Sequence[str], versions: Sequence[Version], folder: Folder | None) -> None:
         super().__init__(paths, versions)
         self._folder = folder
         self._index: Index | None = None
@@ -39,6 +45,9 @@ class IndexedFiles(Files, Generic[Index]):
 
     def index(self) -> Index:
         return self._index or self._built(lambda: None)
+
+    def build(self, job: Indexing) -> Index:
+        return self._built(lambda: None, _JOB_ROOM_BYTES, job)
 
     def prepare(self, scope: Scope) -> None:
         """Builds the index in a way that closing the pass interrupts, and charges its memory to the pass."""
@@ -72,11 +81,26 @@ class IndexableStream(FileStream):
 
     def obstacle(self) -> str | None:
         # Only the first few files, since each costs a read. Building the index checks the others.
-        files = self.files.of(self.files.paths[: 0 if self.uses_index else 32], *self.files.options())
-        for number, path in enumerate(files.paths):
+        first = self.files.paths[: 0 if self.uses_index else 32]
+        files = self.files if self.files.remote else self.files.of(first, *self.files.options())
+        files.glance(range(len(first)))
+        for number, path in enumerate(first):
             if method := self.compression(files, number):
                 return f"{path} is compressed with {method}"
         return None
+
+    def shuffle_cost(self) -> str | None:
+        cost, size = super().shuffle_cost(), sum(version.size for version in self.files.versions)
+        if self.uses_index or not self.files.remote or size < _LARGE_SCAN_BYTES:
+            return cost
+        scan = (
+            f"With no index=, each machine must first read all {format_size(size)} of {self.label()} to index them. "
+            "Run `stoker index` once, or shuffle through a buffer with buffer_size=."
+        )
+        return f"{cost} {scan}" if cost else scan
+
+    def stored_offset(self, split: int, state: State) -> int:
+        return 0 if self.compression(self.files, split) else max(int(state["offset"]), 0)
 
     @property
     def gathers(self) -> bool:

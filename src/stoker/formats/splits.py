@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import heapq
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from stoker import _native
@@ -16,8 +17,18 @@ from stoker.runtime.shares import Dealt, Share, Striding, inputs_of
 
 MOST_LANES = 16
 
-# Opens a split at a state. The flag says that some of its rows will be passed over unread.
-OpenSplit = Callable[[int, State | None, bool], Cursor]
+
+class Route(NamedTuple):
+    """The splits that one lane has yet to read, each with the state at which it starts."""
+
+    stops: list[tuple[int, State | None]]
+    lanes: int  # that are read side by side
+    strided: bool  # some rows will be passed over unread
+    most_bytes: float = math.inf  # its reader will stop after about so many
+
+
+# Gives a cursor for each split of a route. It opens each only when it is asked for.
+OpenRoute = Callable[[Route], Iterator[Cursor]]
 
 
 class Assignment(NamedTuple):
@@ -42,16 +53,14 @@ class Splits:
     size_left: Callable[[int, State | None], int]  # about how many bytes of a split lie after a state
     mix_seed: tuple[int, bool] | None
     lap: int
-    # Is told the splits that a lane opens next, their states, whether they are strided, and the number of lanes.
-    foresee: Callable[[dict[int, State | None], bool, int], None] | None = None
 
-    def open(self, open_split: OpenSplit, share: Share | None, state: State | None) -> Cursor:
+    def open(self, open_route: OpenRoute, share: Share | None, state: State | None) -> Cursor:
         if share is None:
-            return self._read(Assignment(dict.fromkeys(range(len(self.by_name)))), open_split, state)
+            return self._read(Assignment(dict.fromkeys(range(len(self.by_name)))), open_route, state)
         dealt = state and state["work"]
         work = Assignment.of(dealt) if dealt else self.assign(self._everything(), share.world)[share.rank]
         inner = state and state["input"]
-        read = functools.partial(self._read, work, open_split)
+        read = functools.partial(self._read, work, open_route)
         # A state names only work that was dealt on resuming. That of a fresh pass can be worked out again.
         return Labelled(Striding(read, share, inner) if work.shared else read(inner), work=dealt)
 
@@ -101,21 +110,15 @@ class Splits:
         count = -(-len(order) // splits_per_lane)
         return [order[lane::count] for lane in range(count)]
 
-    def _read(self, work: Assignment, open_split: OpenSplit, state: State | None) -> Cursor:
+    def _read(self, work: Assignment, open_route: OpenRoute, state: State | None) -> Cursor:
         lanes = self._lanes(work)
 
         def open_lane(lane: int, state: State | None) -> Cursor:
-            def open_part(number: int, saved: State | None) -> Cursor | None:
-                if number == len(lanes[lane]):
-                    return None
-                split = lanes[lane][number]
-                cursor = open_split(split, saved or work.starts[split], work.shared)
-                if self.foresee:
-                    later = lanes[lane][number + 1 : number + 1 + MOST_LANES]
-                    self.foresee({other: work.starts[other] for other in later}, work.shared, len(lanes))
-                return cursor
-
-            return Chain(open_part, state)
+            stops = [(split, work.starts[split]) for split in lanes[lane][state["part"] if state else 0 :]]
+            if stops and state and state["input"]:
+                stops[0] = stops[0][0], state["input"]
+            cursors = open_route(Route(stops, len(lanes), work.shared))
+            return Chain(lambda number, saved: next(cursors, None), state)
 
         return open_lane(0, state) if len(lanes) == 1 else RoundRobin(open_lane, len(lanes), state)
 

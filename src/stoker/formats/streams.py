@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from stoker.errors import StorageError
-from stoker.formats.splits import Splits
+from stoker.formats.splits import OpenRoute, Route, Splits
 from stoker.plan.node import Hints, Node, Scope
 from stoker.plan.stage import Stage
 from stoker.plan.step import Step
 from stoker.runtime.chunk import State
 from stoker.runtime.cursor import Cursor
 from stoker.runtime.frozen import frozen
+from stoker.runtime.memory import format_size
 from stoker.runtime.shares import Dealt, Share
 from stoker.storage.compression import SIGNATURE_BYTES, identify
 from stoker.storage.files import Files
+from stoker.storage.urls import Url
+
+_SMALL_ROW_BYTES = 256 << 10  # A store sends so much in less time than it takes to answer.
 
 
 @frozen
@@ -51,6 +57,24 @@ class FileSource(Node):
     @property
     def reads_files(self) -> bool:
         return True
+
+    @property
+    def objects(self) -> Sequence[Url]:
+        return [path for path in self.files.paths if isinstance(path, Url)]
+
+    def row_bytes(self) -> int:
+        """About what one row takes in the first file, where it has random access."""
+        raise NotImplementedError
+
+    def shuffle_cost(self) -> str | None:
+        if not (url := self.files.url(0)) or url.access.cache or not 0 < (size := self.row_bytes()) < _SMALL_ROW_BYTES:
+            return None
+        count = sum(version.size for version in self.files.versions) // size
+        return (
+            f"A full shuffle of {self.label()} sends a request for each {self.row_name} of about {format_size(size)}: "
+            f"some {count:,} in an epoch, which is slow and may be billed. Pass buffer_size=, as in shuffle(10_000), "
+            "to stream the files in random order through a buffer, or pass local_cache= to the reader."
+        )
 
     def pinned(self) -> Node:
         files = self.files.current()
@@ -94,6 +118,23 @@ class FileStream(FileSource):
 
     def compression(self, files: Any, number: int) -> str | None:
         return identify(files.read(number, 0, SIGNATURE_BYTES))
+
+    def stored_offset(self, split: int, state: State) -> int:
+        """Where in its file the bytes for a state begin. It is 0 where what comes before must be unpacked too."""
+        return 0
+
+    def extent(self, split: int, state: State | None, scope: Scope) -> tuple[int, list[tuple[int, int]]]:
+        """The file that `open_split` will read, and from where to where. If it is remote, that is fetched ahead."""
+        start = self.stored_offset(split, state) if state else 0
+        return split, [(start, self.files.versions[split].size)] if self.size_left(split, state) else []
+
+    def open_route(self, route: Route, scope: Scope) -> Iterator[Cursor]:
+        if self.files.remote:
+            from stoker.formats.fetched import FetchedRoute
+
+            return FetchedRoute(self, route, scope)
+        # Not a generator, which would seem to have ended once it had raised.
+        return itertools.starmap(lambda split, state: self.open_split(split, state, scope, route.strided), route.stops)
 
     def split_order(self) -> Sequence[int]:
         """The splits, numbered as they are read, in an order on which ranks agree however each has listed them."""
@@ -177,13 +218,9 @@ class Scan(Node):
         return self._splits(lap).reshare(states, share)
 
     def open(self, scope: Scope, state: State | None) -> Cursor:
+        open_route: OpenRoute = functools.partial(self.source.open_route, scope=scope)
         if self.afar and not scope.inline:
             from stoker.formats.afar import Afar
 
-            afar = Afar(self.source, scope)
-            return dataclasses.replace(self._splits(scope.lap), foresee=afar.foresee).open(afar.open, self.share, state)
-
-        def open_split(split: int, saved: State | None, strided: bool) -> Cursor:
-            return self.source.open_split(split, saved, scope, strided)
-
-        return self._splits(scope.lap).open(open_split, self.share, state)
+            open_route = Afar(self.source, scope).open_route
+        return self._splits(scope.lap).open(open_route, self.share, state)

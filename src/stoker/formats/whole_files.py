@@ -88,8 +88,9 @@ class WholeFiles(Table):
 
     def gather(self, tags: Array, context: Context) -> Chunk:
         chunk = Chunk(Integers(nests.Layout(), [tags[:, ORDINAL]]), tags)
-        return call_each(self._element, chunk, self.label(), self.turnstile, context)
+        columns = [files.during(context.lifetime) for files in self.columns]
+        return call_each(functools.partial(self._element, columns), chunk, self.label(), self.turnstile, context)
 
-    def _element(self, number: int) -> Any:
-        values = [load_file(files, number, self.loaders) for files in self.columns]
+    def _element(self, columns: list[Files], number: int) -> Any:
+        values = [load_file(files, number, self.loaders) for files in columns]
         return values[0] if self.names is None else dict(zip(self.names, values, strict=True))

@@ -12,6 +12,7 @@ from stoker.diagnose.history import History
 from stoker.errors import StokerError, whole_number
 from stoker.loader import state as saved
 from stoker.loader.iterator import Pass, Progress
+from stoker.loader.versions import Versions
 from stoker.machine import limits, ranks
 from stoker.plan.explain import explain
 from stoker.plan.node import Epochs, Node, Scope, rewritten
@@ -83,7 +84,7 @@ class Loader:
         if profiling.current:
             profiling.current.loader(root, self._history)
         self._plan: Node | None = None
-        self._signature: list[str] = []
+        self._identity = saved.Identity([], Versions(root))
         self._next = saved.Place(0)  # where the next pass starts
         self._latest: Progress | None = None  # the pass that the state describes
         self._generation = 0  # rises when the user moves the loader, which earlier passes must not undo
@@ -118,9 +119,10 @@ class Loader:
     def _planned(self) -> Node:
         root = self._root.pinned()
         if self._plan is None or root is not self._root:
-            self._root, self._plan = root, plan(root, self._resources.settings.executor)
-            self._signature = signature_of(self._plan)
-            self._history.follow(root, self._plan, self._resources)
+            planned = plan(root, self._resources.settings.executor)
+            self._identity = self._identity._replace(signature=signature_of(planned))
+            self._root, self._plan = root, planned
+            self._history.follow(root, planned, self._resources)
         return self._plan
 
     def __len__(self) -> int:
@@ -148,7 +150,7 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """What the consumer has received, as plain JSON data. It works during a pass and after `close`."""
         root = self._plan or self._planned()
-        return saved.save(self._latest.place(root) if self._latest else self._next, self._signature, root.own_share())
+        return saved.save(self._latest.place(root) if self._latest else self._next, self._identity, root.own_share())
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Makes the next pass go on from `state`. After a `StateError` the loader is as it was.
@@ -156,7 +158,7 @@ class Loader:
         A list of every rank's state can be from another world size: what they had left is then shared out.
         """
         root = self._planned()
-        self._move(saved.load(state, self._signature, root, _lap_of))
+        self._move(saved.load(state, self._identity, root, _lap_of))
 
     @property
     def skipped(self) -> list[Skipped]:

@@ -10,6 +10,7 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from stoker.errors import StateError
+from stoker.loader.versions import Versions
 from stoker.plan.node import Node
 from stoker.runtime.chunk import DONE, State
 from stoker.runtime.shares import Share
@@ -28,15 +29,22 @@ class Place(NamedTuple):
         return round(self.done * length / WHOLE)
 
 
-def save(place: Place, signature: list[str], share: Share) -> dict[str, Any]:
-    body = {"epoch": place.epoch, "rank": share.rank, "world_size": share.world, "pipeline": signature}
-    text = _canonical(body | {"cursor": place.cursor, "done": place.done})
+class Identity(NamedTuple):
+    """What a state must agree with."""
+
+    signature: list[str]
+    versions: Versions
+
+
+def save(place: Place, identity: Identity, share: Share) -> dict[str, Any]:
+    body = {"epoch": place.epoch, "rank": share.rank, "world_size": share.world, "pipeline": identity.signature}
+    text = _canonical(body | {"cursor": place.cursor, "done": place.done} | identity.versions.saved())
     return {"format": FORMAT, "version": VERSION, **json.loads(text), "checksum": zlib.crc32(text.encode())}
 
 
-def load(given: Any, signature: list[str], root: Node, lap_of: Callable[[int], int]) -> Place:
+def load(given: Any, identity: Identity, root: Node, lap_of: Callable[[int], int]) -> Place:
     """Reads one state, or a list of every rank's, which can be from a world of another size."""
-    states = [_checked(state, signature) for state in (given if isinstance(given, list | tuple) else [given])]
+    states = [_checked(state, identity) for state in (given if isinstance(given, list | tuple) else [given])]
     share = root.own_share()
     if not states:
         raise StateError("The list of states is empty. Pass the state of every rank.")
@@ -79,7 +87,7 @@ def _every_rank(states: list[State], share: Share) -> list[State]:
     return sorted(states, key=lambda state: state["rank"])
 
 
-def _checked(state: Any, signature: list[str]) -> State:
+def _checked(state: Any, identity: Identity) -> State:
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
         raise StateError("This is not a loader's state. Pass what `loader.state_dict()` returned.")
     if state.get("version") != VERSION:
@@ -88,13 +96,15 @@ def _checked(state: Any, signature: list[str]) -> State:
             "Upgrade Stoker."
         )
     try:
-        text = _canonical({key: state[key] for key in ("epoch", "rank", "world_size", "pipeline", "cursor", "done")})
+        keys = ["epoch", "rank", "world_size", "pipeline", "cursor", "done", *({"objects"} & state.keys())]
+        text = _canonical({key: state[key] for key in keys})
     except (KeyError, TypeError, ValueError):
         text = ""
     if not text or zlib.crc32(text.encode()) != state.get("checksum"):
         raise StateError("The state is damaged or was edited: its checksum does not match. Use an earlier one.")
     body: State = json.loads(text)
-    for saved, current in zip_longest(body["pipeline"], signature, fillvalue="nothing more"):
+    identity.versions.check(body)
+    for saved, current in zip_longest(body["pipeline"], identity.signature, fillvalue="nothing more"):
         if saved != current:
             raise StateError(
                 f"The state is from another pipeline or other data: it has {saved} where this one has {current}. "

@@ -15,6 +15,7 @@ from stoker.runtime.lifetime import Lifetime
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context, Resources
 from stoker.runtime.shares import Dealt, Share
+from stoker.storage.urls import Url
 
 
 class Epochs:
@@ -128,6 +129,15 @@ class Node:
     def obstacle(self) -> str | None:
         """Why there is no random access, or None if there is."""
         return f"{self.label()} gives a stream"
+
+    def shuffle_cost(self) -> str | None:
+        """A warning, if reading its rows in random order is far more costly than streaming them."""
+        return None
+
+    @property
+    def objects(self) -> Sequence[Url]:
+        """The remote objects that its state points into."""
+        return ()
 
     @property
     def endless(self) -> bool:

@@ -27,13 +27,13 @@ _SWEPT_FROM = 8 << 20
 _GRANTED_SHARE, _POOLED_SHARE = 0.6, 0.75
 
 
-def parse_size(size: int | float | str) -> int:
+def parse_size(size: int | float | str, name: str = "memory") -> int:
     """Reads 2_000_000, "2MB" (powers of 1000) or "2MiB" (powers of 1024)."""
     found = _SIZE.fullmatch(size) if isinstance(size, str) else None
     if found:
         size = float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index((found[2] or " ").lower())
     if not isinstance(size, int | float | np.integer) or not 1 <= size < math.inf:
-        raise PipelineError(f'memory must be a number of bytes or a size such as "2GB", but is {size!r}.')
+        raise PipelineError(f'{name} must be a number of bytes or a size such as "2GB", but is {size!r}.')
     return int(size)
 
 

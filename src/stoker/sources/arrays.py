@@ -7,25 +7,35 @@ from collections.abc import Iterable, Mapping
 from stoker.dataset import Dataset
 from stoker.errors import PipelineError
 from stoker.storage.paths import Paths, expand
+from stoker.storage.urls import CacheFolder, StorageOptions
 
 
-def read_hdf5(paths: Paths, keys: Iterable[str] | Mapping[str, str]) -> Dataset:
+def read_hdf5(
+    paths: Paths,
+    keys: Iterable[str] | Mapping[str, str],
+    *,
+    storage_options: StorageOptions = None,
+    local_cache: CacheFolder = None,
+) -> Dataset:
     """A dict with row `i` of each dataset that `keys` names, file after file, with random access.
 
     `keys` lists paths within a file, or is a dict from the name to give each, as in `{"x": "train/images"}`.
     """
-    from stoker.formats.arrays.hdf5 import Hdf5, Hdf5Files, h5py
+    from stoker.formats.arrays.hdf5 import Hdf5, Hdf5Files
+    from stoker.formats.arrays.hdf5_files import h5py
 
     h5py()
     listed = list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
     places = list(keys.values()) if isinstance(keys, Mapping) else listed
     if not places or not all(isinstance(place, str) and place for place in places):
         raise PipelineError(f'keys must name one or more datasets, as in ["images", "labels"], but is {keys!r}.')
-    return Dataset(Hdf5((), Hdf5Files.of(expand(paths), dict(zip(listed, places, strict=True)))))
+    return Dataset(
+        Hdf5((), Hdf5Files.of(expand(paths, storage_options, local_cache), dict(zip(listed, places, strict=True))))
+    )
 
 
-def read_npy(paths: Paths) -> Dataset:
+def read_npy(paths: Paths, *, storage_options: StorageOptions = None, local_cache: CacheFolder = None) -> Dataset:
     """Each row of the arrays in `.npy` files, file after file, with random access. The files are mapped, not loaded."""
     from stoker.formats.arrays.npy import Npy, NpyFiles
 
-    return Dataset(Npy((), NpyFiles.of(expand(paths))))
+    return Dataset(Npy((), NpyFiles.of(expand(paths, storage_options, local_cache))))

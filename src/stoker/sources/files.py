@@ -11,32 +11,33 @@ from stoker.errors import PipelineError
 from stoker.formats.loading import registry
 from stoker.formats.whole_files import WholeFiles, load_file
 from stoker.storage.files import Files
-from stoker.storage.paths import Path, Paths, expand, refuse_url
+from stoker.storage.paths import Path, Paths, expand, one_file
+from stoker.storage.urls import CacheFolder, StorageOptions
 
 
-def load(path: Path) -> Any:
+def load(path: Path, *, storage_options: StorageOptions = None, local_cache: CacheFolder = None) -> Any:
     """The value of one file, read by its content and extension. It may be gzipped.
 
     A mesh gives `{"vertices": (n, 3), "faces": (m, 3), ...}`, and a `.mat` file a dict of its variables.
     """
     if not isinstance(path, str | bytes | os.PathLike):
         raise PipelineError(f"load needs one path, but was given a {type(path).__name__}. For many, use read_files.")
-    path = os.fsdecode(path)
-    refuse_url(path)
-    return load_file(Files.of([os.path.expanduser(path)]), 0)
+    return load_file(Files.of([one_file(path, storage_options, local_cache)]), 0)
 
 
-def read_files(paths: Paths | Mapping[str, Paths]) -> Dataset:
+def read_files(
+    paths: Paths | Mapping[str, Paths], *, storage_options: StorageOptions = None, local_cache: CacheFolder = None
+) -> Dataset:
     """`load(path)` for each file, with random access.
 
     Given `{name: paths}`, an element is a dict of the files that share a stem, in the order of the first name's
     paths. A stem that is missing under a name, or is there twice, is an error at once.
     """
     if not isinstance(paths, Mapping):
-        return Dataset(WholeFiles.of(expand(paths)))
+        return Dataset(WholeFiles.of(expand(paths, storage_options, local_cache)))
     if not paths:
         raise PipelineError('read_files was given an empty dict. Name some files, as in {"mesh": "meshes/*.off"}.')
-    return Dataset(WholeFiles.of({name: expand(given) for name, given in paths.items()}))
+    return Dataset(WholeFiles.of({name: expand(given, storage_options, local_cache) for name, given in paths.items()}))
 
 
 def register_loader(extension: str, fn: Callable[[BinaryIO], Any] | None) -> None:

@@ -22,6 +22,7 @@ from stoker.plan.step import Overrides
 from stoker.runtime import exclusive, nests
 from stoker.runtime.chunk import ENDLESS
 from stoker.storage.paths import Paths, expand
+from stoker.storage.urls import CacheFolder, StorageOptions
 
 
 def range(*bounds: int) -> Dataset:
@@ -68,9 +69,12 @@ def from_generator(fn: Callable[[], Iterable[Any]]) -> Dataset:
     return Dataset(FromGenerator((), fn))
 
 
-def list_files(paths: Paths) -> Dataset:
-    """The path of each file, as a string. Globs and folders are sorted."""
-    files = expand(paths)
+def list_files(paths: Paths, *, storage_options: StorageOptions = None, local_cache: CacheFolder = None) -> Dataset:
+    """The path of each file, as a string. Globs and folders are sorted.
+
+    A URL keeps its settings and any query string out of sight, for `load` or a reader that is given it unchanged.
+    """
+    files = expand(paths, storage_options, local_cache)
     return Dataset(ListFiles((), len(files), np.array(files, object)))
 
 

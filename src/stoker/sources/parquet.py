@@ -8,9 +8,17 @@ from typing import Any
 from stoker.dataset import Dataset
 from stoker.errors import PipelineError
 from stoker.storage.paths import Paths, common_folder, expand, patterns_of
+from stoker.storage.urls import CacheFolder, StorageOptions
 
 
-def read_parquet(paths: Paths, columns: Iterable[str] | None = None, *, fill_nulls: Any = None) -> Dataset:
+def read_parquet(
+    paths: Paths,
+    columns: Iterable[str] | None = None,
+    *,
+    fill_nulls: Any = None,
+    storage_options: StorageOptions = None,
+    local_cache: CacheFolder = None,
+) -> Dataset:
     """A dict for each row. Only `columns` are read, and folders named `key=value` are columns too.
 
     In a batch, a list is a `RaggedArray`, a list of fixed size is an array, and a struct is a dict.
@@ -26,4 +34,5 @@ def read_parquet(paths: Paths, columns: Iterable[str] | None = None, *, fill_nul
     if names is not None and not (isinstance(names, list) and names and all(isinstance(n, str) for n in names)):
         raise PipelineError(f"columns must be a list of one or more names, or None for all, but is {columns!r}.")
     patterns = patterns_of(paths)
-    return Dataset(Parquet((), ParquetFiles.of(expand(patterns), common_folder(patterns), names, fill_nulls)))
+    files = expand(patterns, storage_options, local_cache)
+    return Dataset(Parquet((), ParquetFiles.of(files, common_folder(patterns, files), names, fill_nulls)))

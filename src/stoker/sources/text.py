@@ -9,6 +9,7 @@ from typing import Any
 from stoker.dataset import Dataset
 from stoker.errors import PipelineError, whole_number
 from stoker.storage.paths import Paths, expand
+from stoker.storage.urls import CacheFolder, StorageOptions
 
 
 def read_csv(
@@ -24,6 +25,8 @@ def read_csv(
     header: int | None = None,
     names: Iterable[str] | None = None,
     encoding: str | None = None,
+    storage_options: StorageOptions = None,
+    local_cache: CacheFolder = None,
 ) -> Dataset:
     """A dict for each row of plain or compressed CSV or TSV files.
 
@@ -61,7 +64,7 @@ def read_csv(
         _strings("columns", columns),
         frozenset(name for name, kind in kinds.items() if kind.kind not in "iuf"),
     )
-    files = KnownFiles.of(expand(paths))
+    files = KnownFiles.of(expand(paths, storage_options, local_cache))
     settings = ("unquoted",) * (not quoted)
     return Dataset(CsvFiles((), files, parser=Delimited.of(files, options, kinds, fill_nulls), settings=settings))
 
@@ -73,6 +76,8 @@ def read_jsonl(
     fill_nulls: Any = None,
     types: Mapping[str, Any] | None = None,
     encoding: str | None = None,
+    storage_options: StorageOptions = None,
+    local_cache: CacheFolder = None,
 ) -> Dataset:
     """A dict for each object in plain or compressed JSON Lines files.
 
@@ -84,16 +89,24 @@ def read_jsonl(
     from stoker.formats.text.source import JsonlFiles, KnownFiles
 
     arguments = _codec(encoding), _strings("columns", columns), _kinds(types, json=True), fill_nulls
-    files = KnownFiles.of(expand(paths))
+    files = KnownFiles.of(expand(paths, storage_options, local_cache))
     return Dataset(JsonlFiles((), files, parser=JsonLines.of(files, *arguments)))
 
 
-def read_text(paths: Paths, *, encoding: str | None = None) -> Dataset:
+def read_text(
+    paths: Paths,
+    *,
+    encoding: str | None = None,
+    storage_options: StorageOptions = None,
+    local_cache: CacheFolder = None,
+) -> Dataset:
     """A string for each line of plain or compressed files, without its line end. Empty lines are kept."""
     from stoker.formats.text.plain import PlainText
     from stoker.formats.text.source import KnownFiles, TextFiles
 
-    return Dataset(TextFiles((), KnownFiles.of(expand(paths)), parser=PlainText(_codec(encoding))))
+    return Dataset(
+        TextFiles((), KnownFiles.of(expand(paths, storage_options, local_cache)), parser=PlainText(_codec(encoding)))
+    )
 
 
 def _codec(encoding: str | None) -> str | None:

@@ -9,11 +9,19 @@ from stoker.dataset import Dataset
 from stoker.errors import PipelineError
 from stoker.formats.tfrecord.source import TFRecords
 from stoker.formats.tfrecord.writer import write_records
+from stoker.storage.folders import Folder
 from stoker.storage.paths import Path, Paths, expand
+from stoker.storage.urls import CacheFolder, StorageOptions
 
 
 def read_tfrecord(
-    paths: Paths, features: Mapping[str, Any] | None = None, *, parse: bool = True, index: Path | None = None
+    paths: Paths,
+    features: Mapping[str, Any] | None = None,
+    *,
+    parse: bool = True,
+    index: Path | None = None,
+    storage_options: StorageOptions = None,
+    local_cache: CacheFolder = None,
 ) -> Dataset:
     """A dict for each Example or SequenceExample in plain, gzip or zlib files.
 
@@ -22,8 +30,10 @@ def read_tfrecord(
 
     A full shuffle builds an index in the user's cache folder. `index` names a folder to keep it in
     instead, and gives the dataset a length and random access from the start.
+    It may be a URL, and may hold DALI's files.
     """
-    return Dataset(TFRecords.of(expand(paths), features, parse, index))
+    folder = None if index is None else Folder.of(index, storage_options)
+    return Dataset(TFRecords.of(expand(paths, storage_options, local_cache), features, parse, folder))
 
 
 def write_tfrecord(

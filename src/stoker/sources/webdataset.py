@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 
 from stoker.dataset import Dataset
 from stoker.errors import PipelineError
-from stoker.storage.paths import Path, Paths, expand, refuse_url
+from stoker.storage.folders import Folder
+from stoker.storage.paths import Path, Paths, expand
+from stoker.storage.urls import CacheFolder, StorageOptions
 
 
-def read_webdataset(paths: Paths, *, decode: bool | Iterable[str] = True, index: Path | None = None) -> Dataset:
+def read_webdataset(
+    paths: Paths,
+    *,
+    decode: bool | Iterable[str] = True,
+    index: Path | None = None,
+    storage_options: StorageOptions = None,
+    local_cache: CacheFolder = None,
+) -> Dataset:
     """A dict for each sample in plain or compressed tar archives: its members by extension, and `__key__`.
 
     Members are decoded as by `load`. `.cls` gives an int, and an unknown extension gives bytes, as do pickles.
@@ -23,11 +31,16 @@ def read_webdataset(paths: Paths, *, decode: bool | Iterable[str] = True, index:
     from stoker.formats.webdataset.index import Archives
     from stoker.formats.webdataset.source import WebDataset
 
-    if index is not None:
-        refuse_url(os.fspath(index))
-        index = os.path.abspath(os.path.expanduser(index))
+    folder = None if index is None else Folder.of(index, storage_options)
     decoder = Decoder.of(_extensions(decode))
-    return Dataset(WebDataset((), Archives.of(expand(paths), index), decoder=decoder, uses_index=index is not None))
+    return Dataset(
+        WebDataset(
+            (),
+            Archives.of(expand(paths, storage_options, local_cache), folder),
+            decoder=decoder,
+            uses_index=index is not None,
+        )
+    )
 
 
 def _extensions(decode: bool | Iterable[str]) -> frozenset[str] | None:

@@ -1,17 +1,29 @@
-"""A list of files as they were at one moment. Reading a file that has changed since is an error."""
+"""A list of files or objects as they were at one moment. Reading one that has changed since is an error."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import stat
 import zlib
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from stoker import _native
 from stoker.errors import StorageError
+from stoker.runtime.lifetime import Lifetime
+from stoker.runtime.memory import Ledger
+from stoker.storage.paths import absolute
+from stoker.storage.urls import Url
 
+if TYPE_CHECKING:
+    from stoker.storage.remote.fetching import Fetcher
+
+Result = TypeVar("Result")
+
+_REMOTE_THREADS = 32
+_HEAD_BYTES = 512
 _SAMPLE_BYTES = 4096
 _SAMPLED_FILES = 8
 
@@ -24,6 +36,8 @@ class Version(NamedTuple):
 
 
 def version_of(path: str) -> Version:
+    if isinstance(path, Url):  # It is pinned, and a request for another version fails.
+        return Version(path.stamp.size, 0, int(path.digest()[:15], 16), 0)
     try:
         status = os.stat(path)
     except OSError as error:
@@ -51,12 +65,15 @@ class Files:
         self.versions = list(versions)
         listed = zip(paths, versions, strict=True)
         self.native = _native.Files([(os.fsencode(path), v.size, v.modified_ns) for path, v in listed])
+        self.remote = any(isinstance(path, Url) for path in paths)
         self._newer: Self | None = None
+        self._fingerprint: str | None = None
+        self._heads: dict[int, bytes] = {}  # the first bytes of a few remote files
 
     @classmethod
     def of(cls, paths: Sequence[str], *options: Any) -> Self:
         """The files as they are now, under names that outlast a change of the working folder."""
-        paths = [os.path.join(os.getcwd(), path) for path in paths]
+        paths = list(map(absolute, paths))
         return cls(paths, [version_of(path) for path in paths], *options)
 
     def options(self) -> tuple[Any, ...]:
@@ -67,8 +84,9 @@ class Files:
         return type(self), (self.paths, self.versions, *self.options())
 
     def current(self) -> Self:
-        """These files as they are now: itself if none has changed."""
-        versions = [version_of(path) for path in self.paths]
+        """These files as they are now: itself if none has changed. Objects stay as they were listed."""
+        listed = zip(self.paths, self.versions, strict=True)
+        versions = [version if isinstance(path, Url) else version_of(path) for path, version in listed]
         if versions == self.versions:
             return self
         if self._newer is None or versions != self._newer.versions:
@@ -88,8 +106,86 @@ class Files:
         keys = [(os.path.basename(path), v.size) for path, v in zip(self.paths, self.versions, strict=True)]
         return sorted(range(len(keys)), key=keys.__getitem__)
 
+    def url(self, number: int) -> Url | None:
+        return path if isinstance(path := self.paths[number], Url) else None
+
+    @functools.cached_property
+    def fetcher(self) -> Fetcher:
+        from stoker.storage.remote.fetching import Fetcher
+
+        return Fetcher(glances=True)
+
+    def via(self, fetcher: Fetcher) -> Self:
+        """A twin that shares all that these have learnt, and reads its objects through `fetcher`."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), fetcher=fetcher)
+        return twin
+
+    def during(self, lifetime: Lifetime) -> Self:
+        """For a task, whose waits for the network end with its pass."""
+        if not self.remote:
+            return self
+        from stoker.storage.remote.fetching import Fetcher
+
+        return self.via(Fetcher(lifetime.check))
+
+    @contextlib.contextmanager
+    def streaming(
+        self, number: int, budget: int = 128 << 20, check: Callable[[], None] = lambda: None
+    ) -> Iterator[Self]:
+        """For reading one file from start to end outside a pass. An object is then fetched ahead."""
+        if not (url := self.url(number)):
+            yield self
+            return
+        from stoker.storage.remote.ahead import ReadAhead
+        from stoker.storage.remote.fetching import Range
+
+        with contextlib.closing(Lifetime()) as lifetime:
+            ahead = ReadAhead(
+                iter([[Range(url, 0, url.stamp.size)]]), lifetime, Ledger(budget, strict=False), check=check
+            )
+            ahead.next_split()
+            yield self.via(ahead)
+
+    def each(
+        self,
+        work: Callable[[Self, int], Result],
+        numbers: Iterable[int],
+        check: Callable[[], None] = lambda: None,
+        threads: int = 1,
+    ) -> Iterator[Result]:
+        """`work(files, number)` for each number, in order. For objects, many wait side by side."""
+        if not self.remote and threads == 1:
+            yield from (work(self, number) for number in numbers)
+            return
+        from concurrent.futures import ThreadPoolExecutor
+
+        from stoker.storage.remote.fetching import Fetcher
+
+        def check_both() -> None:
+            lifetime.check()
+            check()
+
+        lifetime = Lifetime()
+        files = self.via(Fetcher(check_both, glances=True))
+        pool = ThreadPoolExecutor(_REMOTE_THREADS if self.remote else threads, "stoker-files")
+        try:
+            yield from pool.map(functools.partial(work, files), numbers)
+        finally:
+            lifetime.close()
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def glance(self, numbers: Iterable[int]) -> None:
+        """Says that the first bytes of these few files will be read."""
+        wanted = [number for number in numbers if self.url(number) and number not in self._heads]
+        self._heads |= zip(wanted, self.each(lambda files, n: files.read(n, 0, _HEAD_BYTES), wanted), strict=True)
+
     def read(self, number: int, offset: int, size: int) -> bytes:
         """Comes back short only at the end of the file."""
+        if self.remote and (url := self.url(number)):
+            if offset + size <= _HEAD_BYTES and number in self._heads:
+                return self._heads[number][offset : offset + size]
+            return self.fetcher.read(url, offset, min(offset + size, url.stamp.size)).tobytes()
         data, fault = self.native.read(number, offset, size)
         if fault.problem is not _native.Problem.NONE:
             raise self.error(number, fault)
@@ -97,6 +193,8 @@ class Files:
 
     def local(self, number: int) -> str:
         """The path for a library that does its own reading. Call it again after a read, to check for a change."""
+        if url := self.url(number):
+            return url
         now, then = version_of(self.paths[number]), self.versions[number]
         if (now.size, now.modified_ns) != (then.size, then.modified_ns):
             raise _changed(self.paths[number])
@@ -104,6 +202,10 @@ class Files:
 
     def blame(self, number: int, error: BaseException) -> None:
         """Raises if a library's error is the fault of the storage, and not of the bytes."""
+        if isinstance(error, StorageError):
+            raise error
+        if self.url(number):
+            return
         self.read(number, 0, 1)
         if isinstance(error, OSError) and error.errno:
             raise _unreadable(self.paths[number], error.errno) from error
@@ -128,10 +230,21 @@ class Files:
 
     def fingerprint(self) -> str:
         """Tells these data from others, wherever they lie, from all sizes and samples of a few files."""
-        seen = [version.size for version in self.versions]
-        for number in range(0, len(self.paths), -(-len(self.paths) // _SAMPLED_FILES)):
-            try:
-                seen.append(self.sample(number))
-            except StorageError:
-                continue  # Reading reports it, at its place in the order.
-        return f"{sum(v.size for v in self.versions)} bytes, content {zlib.crc32(repr(seen).encode()):08x}"
+        if self._fingerprint:
+            return self._fingerprint
+        samples = list(self.each(_sample_if_readable, range(0, len(self.paths), -(-len(self.paths) // _SAMPLED_FILES))))
+        seen = [version.size for version in self.versions] + [sample for sample in samples if sample is not None]
+        found = f"{sum(v.size for v in self.versions)} bytes, content {zlib.crc32(repr(seen).encode()):08x}"
+        self._fingerprint = found if self.remote else None
+        return found
+
+
+def _sample_if_readable(files: Files, number: int) -> int | None:
+    """Reading reports a file's fault, at its place in the order. That of a network may pass, and would leave a
+    fingerprint that no later run has."""
+    try:
+        return files.sample(number)
+    except StorageError:
+        if files.url(number):
+            raise
+        return None

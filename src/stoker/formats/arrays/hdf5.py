@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import importlib
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stoker.errors import PipelineError
-from stoker.extras import need
+from stoker.formats.arrays.hdf5_files import Opened, Pages, h5py, open_hdf5
 from stoker.formats.arrays.mapped import Flat, copy_rows, usable
 from stoker.formats.arrays.source import MOST_ROW_BYTES, ArrayFiles, ArraySource, Contents, item_bytes, oversized
 from stoker.runtime import memory, nests, ragged
@@ -21,24 +19,11 @@ from stoker.runtime.chunk import ORDINAL, Chunk, Columns, Failure
 from stoker.runtime.frozen import frozen
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context
-from stoker.storage.files import Files, Version
+from stoker.storage.files import Version
 
 _READ_BYTES = 1 << 20  # Neighbouring rows are read in one call up to this size.
 _GAP_BYTES = 32 << 10  # Reading past so much costs less than another call.
 ERRORS = (OSError, RuntimeError, ValueError, KeyError, TypeError, OverflowError)  # h5py raises all of them for damage
-
-
-@functools.cache
-def h5py() -> Any:
-    module = need("h5py", "hdf5", "Reading HDF5")
-    with contextlib.suppress(ImportError):
-        importlib.import_module("hdf5plugin")  # It adds filters, and a worker repeats none of the user's imports.
-    return module
-
-
-def opened(files: Files, number: int) -> Any:
-    # With no cache, HDF5 reads only the wanted part of a plain chunk. Compressed ones are kept by `Kept`.
-    return h5py().File(files.local(number), "r", rdcc_nbytes=0)
 
 
 def datasets_in(file: Any) -> dict[str, Any]:
@@ -65,6 +50,7 @@ class Hdf5Files(ArrayFiles):
     def __init__(self, paths: Sequence[str], versions: Sequence[Version], keys: dict[str, str]) -> None:
         super().__init__(paths, versions)
         self.keys = keys  # the path of a dataset, by its name in an element
+        self._pages: Pages = {}
 
     def options(self) -> tuple[Any, ...]:
         return (self.keys,)
@@ -72,7 +58,7 @@ class Hdf5Files(ArrayFiles):
     @functools.cached_property
     def contents(self) -> list[Contents]:
         """A key that suits no file is the caller's mistake, which `ignore_errors` must not turn into no data."""
-        contents = [self.survey(number) for number in range(len(self.paths))]
+        contents = self.surveyed()
         if all(found.form is PipelineError for found in contents) and (fault := contents[0].fault):
             raise PipelineError(f"{self.paths[0]}: {fault[0]}")
         return contents
@@ -83,35 +69,39 @@ class Hdf5Files(ArrayFiles):
 
     def survey(self, number: int) -> Contents:
         try:
-            with opened(self, number) as file:
-                datasets = {key: file.get(key) for key in self.keys.values()}
-                for key, dataset in datasets.items():
-                    if not isinstance(dataset, h5py().Dataset) or not dataset.shape:
-                        names = [name for name, other in datasets_in(file).items() if other.shape]
-                        what = f'it has no dataset "{key}" with rows. Choose keys from {names[:50]}.'
-                        return Contents(0, PipelineError, (what, None))
-                    if why := refusal(dataset):
-                        return Contents(0, None, (f'dataset "{key}" {why}', None))
-                rows = {key: dataset.shape[0] for key, dataset in datasets.items()}
-                if len(set(rows.values())) > 1:
-                    what = f"its datasets differ in their number of rows: {rows}. Choose keys that have as many each."
-                    return Contents(0, None, (what, None))
-                forms = [_form(key, datasets[key], file, self.versions[number].size) for key in self.keys.values()]
-                return Contents(max(rows.values()), forms)
+            with self.opened(number) as opened:
+                return opened.run(lambda: self._contents_of(opened.file, number))
         except ERRORS as error:
             self.blame(number, error)
             return Contents(0, None, (unsound(error), None))
 
+    def _contents_of(self, file: Any, number: int) -> Contents:
+        datasets = {key: file.get(key) for key in self.keys.values()}
+        for key, dataset in datasets.items():
+            if not isinstance(dataset, h5py().Dataset) or not dataset.shape:
+                names = [name for name, other in datasets_in(file).items() if other.shape]
+                what = f'it has no dataset "{key}" with rows. Choose keys from {names[:50]}.'
+                return Contents(0, PipelineError, (what, None))
+            if why := refusal(dataset, remote=self.url(number) is not None):
+                return Contents(0, None, (f'dataset "{key}" {why}', None))
+        rows = {key: dataset.shape[0] for key, dataset in datasets.items()}
+        if len(set(rows.values())) > 1:
+            what = f"its datasets differ in their number of rows: {rows}. Choose keys that have as many each."
+            return Contents(0, None, (what, None))
+        forms = [_form(key, datasets[key], file, self.versions[number].size) for key in self.keys.values()]
+        return Contents(max(rows.values()), forms)
+
+    def opened(self, number: int) -> Opened:
+        return open_hdf5(self, number, self._pages)
+
     def rows(self, number: int, tags: Array, context: Context) -> Chunk:
         rows, failures, leaves = tags[:, ORDINAL].copy(), dict[int, Failure](), []
-        with contextlib.ExitStack() as stack:
-            file = functools.cache(lambda: stack.enter_context(opened(self, number)))
-            dataset = functools.cache(lambda key: file()[key])
+        with self.during(context.lifetime).opened(number) as opened:
             for form in self.contents[number].form:
                 if isinstance(form, Flat):
                     leaves.append(copy_rows(self, number, form, rows, context))
                 else:
-                    leaves.append(self._read(number, form, dataset, rows, failures, context))
+                    leaves.append(self._read(number, form, opened, rows, failures, context))
         self.local(number)
         return Chunk(Columns(nests.Layout.of_dict(list(self.keys)), leaves), tags, failures)
 
@@ -119,7 +109,7 @@ class Hdf5Files(ArrayFiles):
         self,
         number: int,
         form: _Stored,
-        dataset: Callable[[str], Any],
+        opened: Opened,
         rows: Array,
         failures: dict[int, Failure],
         context: Context,
@@ -127,8 +117,11 @@ class Hdf5Files(ArrayFiles):
         out, kept = memory.empty(context.pool, (len(rows), *form.shape[1:]), form.dtype), self.kept
 
         def read(start: int, stop: int) -> Array:
-            array: Array = dataset(form.key)[start:stop]
+            array: Array = opened.run(lambda: opened.dataset(form.key)[start:stop])
             return array
+
+        def is_wanted(start: int, stop: int) -> bool:
+            return not (kept and kept.has_slab((number, form.key, start, stop)))
 
         room = kept.room // len(self.keys) // 2 if kept else _READ_BYTES
         work = list(_stretches(form, rows, room))
@@ -136,6 +129,9 @@ class Hdf5Files(ArrayFiles):
             context.lifetime.check()
             start, stop, places = work.pop()
             try:
+                if is_wanted(start, stop):
+                    coming = itertools.chain([(start, stop)], (stretch[:2] for stretch in reversed(work)))
+                    opened.expect(form.key, (span for span in coming if is_wanted(*span)))
                 if kept and form.band > 1:
                     block = kept.slab(
                         (number, form.key, start, stop), len(places), functools.partial(read, start, stop)
@@ -150,7 +146,7 @@ class Hdf5Files(ArrayFiles):
                     continue
                 out[places] = np.zeros((), form.dtype)
                 what = f'dataset "{form.key}" cannot be read ({error}). {_advice(error)}'
-                offset = _chunk_offset(dataset, form, start)
+                offset = _chunk_offset(opened.dataset, form, start)
                 for place in places.tolist():
                     failures.setdefault(place, Failure(self.damaged(number, int(rows[place]), what, offset)))
         if form.items is None:
@@ -180,7 +176,9 @@ def unsound(error: Exception) -> str:
     return f"it is not a sound HDF5 file ({error}). Copy or write it again."
 
 
-def refusal(dataset: Any) -> str | None:
+def refusal(dataset: Any, *, remote: bool = False) -> str | None:
+    if remote and dataset.is_virtual:  # HDF5 would give its fill value for every file that it cannot open.
+        return "is virtual, and the files that it is made of cannot be reached from a URL. Read those instead."
     if dataset.external:
         return "lies in raw files outside this one, which are never opened. Copy it in, as h5repack does."
     if h5py().check_ref_dtype(dataset.dtype):
@@ -219,7 +217,7 @@ def _stretches(form: _Stored, rows: Array, room: int) -> Iterator[tuple[int, int
         starts, stops = rising, rising + 1
         cuts = np.diff(rising) > _GAP_BYTES // form.row_bytes + 1
         cuts |= np.diff(rising // max(_READ_BYTES // form.row_bytes, 1)) > 0
-    for first, end in pairwise([0, *(np.flatnonzero(cuts) + 1).tolist(), len(rows)]):
+    for first, end in itertools.pairwise([0, *(np.flatnonzero(cuts) + 1).tolist(), len(rows)]):
         yield int(starts[first]), int(stops[end - 1]), order[first:end]
 
 

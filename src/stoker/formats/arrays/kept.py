@@ -45,6 +45,9 @@ class Kept:
                 del self._maps[next(iter(self._maps))]
             return array
 
+    def has_slab(self, key: Hashable) -> bool:
+        return key in self._slabs
+
     def slab(self, key: Hashable, wanted: int, read: Callable[[], Array]) -> Array:
         """Rows that are decompressed together. They are let go once as many have been `wanted` as there are."""
         with self._lock:  # h5py reads one at a time anyway, and so no two tasks decompress the same.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoker.errors import DataError
+from stoker.errors import DataError, StorageError
 from stoker.formats.arrays.kept import Kept
 from stoker.formats.streams import FileSource
 from stoker.plan.node import Scope
@@ -51,7 +51,10 @@ class ArrayFiles(Files):
 
     @functools.cached_property
     def contents(self) -> list[Contents]:
-        return [self.survey(number) for number in range(len(self.paths))]
+        return self.surveyed()
+
+    def surveyed(self) -> list[Contents]:
+        return list(self.each(lambda files, number: files.survey(number), range(len(self.paths))))
 
     @functools.cached_property
     def firsts(self) -> Array:
@@ -70,6 +73,9 @@ class ArraySource(FileSource):
 
     def length(self) -> int | None:
         return int(self.files.firsts[-1])
+
+    def row_bytes(self) -> int:
+        return self.files.versions[0].size // max(self.files.contents[0].rows, 1)
 
     def obstacle(self) -> str | None:
         return None
@@ -105,7 +111,11 @@ class ArraySource(FileSource):
     def _of(self, context: Context, owner: int, tags: Array) -> Chunk:
         number, failed = divmod(owner, 2)
         if not failed:
-            return self.files.rows(number, tags, context)
+            try:
+                return self.files.rows(number, tags, context)
+            except StorageError as error:  # It waits for the rows of other files that come before these.
+                failures = dict.fromkeys(range(len(tags)), Failure(error, counts=False, fatal=True))
+                return Chunk(Rows([None] * len(tags)), tags, failures)
         rows, _, fault = self.files.contents[number]
         assert fault
         failures = {row: Failure(self.files.damaged(number, rows, *fault)) for row in range(len(tags))}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from stoker.errors import DataError, PipelineError
@@ -13,6 +13,7 @@ from stoker.formats.parquet.partitions import partitions
 from stoker.storage.files import Files, Version
 
 _KEPT_FOOTERS = 16
+_FOOTER_READ_BYTES = 64 << 10  # what pyarrow reads first
 _MOST_ROWS = 1 << 48
 
 
@@ -24,6 +25,9 @@ class Group(NamedTuple):
     first: int  # the rows of its file that come before it
     rows: int
     fault: str | None = None
+    # In a remote file: where the chosen columns lie, and the size of its footer.
+    columns: Sequence[tuple[int, int]] = ()
+    footer_bytes: int = 0
 
 
 class Catalog(NamedTuple):
@@ -51,16 +55,31 @@ class ParquetFiles(Files):
     def reader(self, number: int, buffer_size: int = 0) -> Any:
         """A `ParquetFile`, which the caller closes. Recent footers are kept, since each row group needs its file's."""
         reader = arrow.pyarrow("pyarrow.parquet").ParquetFile(
-            arrow.pyarrow().OSFile(os.fsencode(self.local(number))),
+            self._opened(number),
             metadata=self._footers.get(number),
             buffer_size=buffer_size,
             pre_buffer=False,
             page_checksum_verification=True,
             coerce_int96_timestamp_unit="us",  # In nanoseconds, a date such as 9999-12-31 silently wraps around.
         )
-        if number not in self._footers:  # Replaced, not changed, since other threads may be looking.
-            self._footers = dict([*self._footers.items()][1 - _KEPT_FOOTERS :]) | {number: reader.metadata}
+        self._footers.setdefault(number, reader.metadata)
+        for old in list(self._footers)[:-_KEPT_FOOTERS]:  # A copy, since other threads may be adding.
+            self._footers.pop(old, None)
         return reader
+
+    def _opened(self, number: int) -> Any:
+        if not (url := self.url(number)):
+            return arrow.pyarrow().OSFile(os.fsencode(self.local(number)))
+        from stoker.storage.remote.file import RemoteFile
+
+        return arrow.pyarrow().PythonFile(RemoteFile(functools.partial(self.read, number), url.stamp.size), "r")
+
+    def extent(self, group: Group) -> list[tuple[int, int]]:
+        """The bytes that decoding a row group reads: its columns, and the footer unless that is kept."""
+        size, ranges = self.versions[group.file].size, [(start, stop) for start, stop in group.columns]
+        if ranges and len(self.paths) > _KEPT_FOOTERS and not group.first:
+            ranges.append((max(size - max(group.footer_bytes + 8, _FOOTER_READ_BYTES), ranges[-1][1]), size))
+        return ranges
 
     def reason(self, number: int, error: Exception) -> str:
         """pyarrow's words for damage. It raises OSError for that too, so the storage is ruled out first."""
@@ -81,15 +100,11 @@ class ParquetFiles(Files):
         groups: list[list[Group]] = [[] for _ in self.paths]
         schemas: list[Any] = []
         empty = None
-        for number in self.by_name:
-            try:
-                schema, groups[number] = self._footer(number)
-            except (pa.ArrowException, OSError, ValueError) as error:
-                fault = (
-                    f"it is not a sound Parquet file ({self.reason(number, error)}). If it was cut short, copy or "
-                    "write it again. If it is no data file, leave it out with a glob such as *.parquet."
-                )
+        for number, footer in zip(self.by_name, self.each(ParquetFiles._footer, self.by_name), strict=True):
+            if isinstance(footer, str):
+                fault = footer
             else:
+                schema, groups[number] = footer
                 if not groups[number]:  # With no values to go by, writers make up types.
                     empty = schema
                     continue
@@ -119,17 +134,46 @@ class ParquetFiles(Files):
             arrow.check_fills(schema, self.fill_nulls)
         return Catalog([group for own in groups for group in own], schema, in_folders)
 
-    def _footer(self, number: int) -> tuple[Any, list[Group]]:
-        with self.reader(number) as reader:
-            footer, schema = reader.metadata, reader.schema_arrow
-        groups, first = [], 0
+    def _footer(self, number: int) -> tuple[Any, list[Group]] | str:
+        """A file's schema and row groups, or what is wrong with it."""
+        try:
+            with self.reader(number) as reader:
+                return reader.schema_arrow, list(self._groups(number, reader))
+        except (arrow.pyarrow().ArrowException, OSError, ValueError) as error:
+            return (
+                f"it is not a sound Parquet file ({self.reason(number, error)}). If it was cut short, copy or "
+                "write it again. If it is no data file, leave it out with a glob such as *.parquet."
+            )
+
+    def _groups(self, number: int, reader: Any) -> Iterator[Group]:
+        footer, first = reader.metadata, 0
+        paths = reader.reader.column_paths if self.url(number) else ()
+        chosen = [column for column, path in enumerate(paths) if not self.columns or path[0] in self.columns]
         for group in range(footer.num_row_groups):
-            rows = footer.row_group(group).num_rows
+            rows = (stored := footer.row_group(group)).num_rows
             if not 0 <= rows <= _MOST_ROWS:
                 raise ValueError(f"row group {group} claims {rows:,} rows")
-            groups += [Group(number, group, first, rows)] if rows else []
+            if rows:
+                columns = _stretches(map(stored.column, chosen), self.versions[number].size) if chosen else ()
+                yield Group(number, group, first, rows, None, columns, footer.serialized_size)
             first += rows
-        return schema, groups
+
+
+def _stretches(columns: Iterable[Any], file_size: int) -> list[tuple[int, int]]:
+    """Where these column chunks lie. Small neighbours are joined, so that they share a request."""
+    from stoker.storage.remote.ahead import UNCUT_BYTES
+
+    found: list[tuple[int, int]] = []
+    for start, size in sorted(
+        (c.dictionary_page_offset or c.data_page_offset, c.total_compressed_size) for c in columns
+    ):
+        start, stop = max(start, found[-1][1] if found else 0), min(start + size, file_size)
+        if start >= stop:
+            continue
+        if found and start - found[-1][1] < 512 and stop - found[-1][0] <= UNCUT_BYTES:
+            start = found.pop()[0]
+        found.append((start, stop))
+    return found
 
 
 def _widen(pa: Any, types: dict[str, Any], schema: Any) -> str:

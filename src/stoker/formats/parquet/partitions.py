@@ -6,6 +6,8 @@ import os
 import re
 from collections.abc import Sequence
 
+from stoker.storage.paths import rooted
+
 Value = int | str | None
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -23,7 +25,7 @@ def _pairs(path: str, root: str) -> dict[str, str | None]:
         return {}
     from urllib.parse import unquote
 
-    folders = (name.partition("=") for name in os.path.relpath(os.path.dirname(path), root).split(os.sep))
+    folders = (name.partition("=") for name in os.path.relpath(rooted(os.path.dirname(path)), root).split(os.sep))
     return {unquote(key): None if value == _NULL else unquote(value) for key, sign, value in folders if key and sign}
 
 

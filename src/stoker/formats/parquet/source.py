@@ -60,6 +60,10 @@ class Parquet(FileStream):
         lanes = min(len(self.files.catalog.groups), MOST_LANES) if self.mix_seed else 1
         return GroupRows(self.files, split, state, scope, lanes)
 
+    def extent(self, split: int, state: State | None, scope: Scope) -> tuple[int, list[tuple[int, int]]]:
+        group = self.files.catalog.groups[split]
+        return group.file, self.files.extent(group) if self.size_left(split, state) else []
+
     def steps(self) -> tuple[Step, ...]:
         return (ToColumns(self),)
 

@@ -52,7 +52,11 @@ def reader_for(files: Files, number: int = 0) -> str | None:
 
 def describe(path: str, reader: str | None = None) -> Description | None:
     """None if the file is not text. It raises the DataError of a file that its reader would refuse as a whole."""
-    files = Files.of([path])
+    with Files.of([path]).streaming(0) as files:
+        return _described(files, reader)
+
+
+def _described(files: Files, reader: str | None) -> Description | None:
     if (reader := reader or reader_for(files)) is None:
         return None
     parser: Parser = PlainText(None)

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import ClassVar, Protocol
 
 from stoker.formats.arrow import Complaints
 from stoker.formats.streams import FileStream
 from stoker.formats.text.framing import Syntax
 from stoker.formats.text.lines import END, LineCursor, Origin, with_values
-from stoker.formats.text.stream import Place
+from stoker.formats.text.stream import Place, TextStream
 from stoker.plan.node import Scope
 from stoker.plan.step import Step, Work
 from stoker.runtime.chunk import Block, Chunk, State
 from stoker.runtime.cursor import Cursor
 from stoker.runtime.frozen import frozen
 from stoker.runtime.run import Context
-from stoker.storage.files import Files
+from stoker.storage.files import Files, Version
 
 
 class Parser(Protocol):
@@ -34,13 +35,10 @@ class Parser(Protocol):
 class KnownFiles(Files):
     """Remembers how the files of one source are laid out, so that later passes need not work it out again."""
 
-    @functools.cached_property
-    def _known(self) -> dict[int, tuple[Origin, Syntax, Place]]:
-        return {}
-
-    @functools.cached_property
-    def _dialects(self) -> dict[object, object]:
-        return {}
+    def __init__(self, paths: Sequence[str], versions: Sequence[Version]) -> None:
+        super().__init__(paths, versions)
+        self._known: dict[int, tuple[Origin, Syntax, Place]] = {}
+        self._dialects: dict[object, object] = {}
 
     def begin(self, parser: Parser, number: int) -> tuple[Origin, Syntax, Place]:
         if number not in self._known:
@@ -71,6 +69,10 @@ class TextFiles(FileStream):
         size, offset = self.files.versions[split].size, state["offset"] if state else 0
         # Offsets count unpacked bytes of UTF-8, so one past the file's size need not be its end.
         return 0 if offset == END or not size else max(size - offset, 1) if offset <= size else size // 2 + 1
+
+    def stored_offset(self, split: int, state: State) -> int:
+        stream = TextStream(self.files, split, Place(state["offset"], state["line"], state["encoding"]), lambda: None)
+        return max(int(state["offset"]), 0) if stream.seeks else 0
 
     def steps(self) -> tuple[Step, ...]:
         return (Parse(self.label(), self.parser),)

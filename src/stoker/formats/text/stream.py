@@ -42,6 +42,11 @@ class TextStream:
         self.compression = compression.identify(self._read(0, compression.SIGNATURE_BYTES))
         self.encoding = start.encoding
 
+    @property
+    def seeks(self) -> bool:
+        """Its offsets are those of the file."""
+        return not self.compression and self.encoding in (None, "utf-8")
+
     def __iter__(self) -> Iterator[bytes]:
         wanted = self._start.offset
         if self.encoding in (None, "utf-8"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -28,9 +29,9 @@ _END = -1
 
 
 class Spans(Block):
-    """Records that are still in their file, or in blocks of decompressed bytes."""
+    """Records that are still in their file, or in blocks of decompressed or fetched bytes."""
 
-    def __init__(self, spans: Array, blocks: list[bytes], size: int | None = None) -> None:
+    def __init__(self, spans: Array, blocks: list[Any], size: int | None = None) -> None:
         self.spans, self.blocks, self._size = spans, blocks, size
 
     def take(self, index: Index) -> Block:
@@ -59,6 +60,8 @@ def open_frames(
     compression = files.compression(number)
     if compression:
         return _Compressed(files, number, state, lap, check, compression)
+    if files.url(number):
+        return _Fetched(files, number, state, lap, check)
     return _Plain(files, number, state, lap, check, guess)
 
 
@@ -87,7 +90,7 @@ class _Frames(Cursor):
         """Offsets never go back."""
 
     @abstractmethod
-    def _walk(self, most: int) -> tuple[Array, list[bytes]]:
+    def _walk(self, most: int) -> tuple[Array, list[Any]]:
         """The whole records with intact headers that come next."""
 
     def _early_end(self) -> DataError | None:
@@ -181,7 +184,7 @@ class _Plain(_Frames):
     def _next(self, most: int) -> Chunk | None:
         return None if self._offset >= self._size else super()._next(most)
 
-    def _walk(self, most: int) -> tuple[Array, list[bytes]]:
+    def _walk(self, most: int) -> tuple[Array, list[Any]]:
         if not self._stride:
             found, fault = self._files.native.scan(self._number, self._offset, most)
             if not found and fault.problem is not Problem.NONE:
@@ -190,6 +193,32 @@ class _Plain(_Frames):
         spans = np.empty((min(most, (self._size - self._offset) // self._stride), 4), np.int64)
         _native.fill_spans(spans, self._offset, self._stride)
         return spans, []
+
+
+class _Fetched(_Frames):
+    """A plain object. Its records stay in the blocks in which they arrived, but for those that lie across two."""
+
+    def _peek(self, offset: int, size: int) -> bytes:
+        return self._files.read(self._number, offset, size)
+
+    def _walk(self, most: int) -> tuple[Array, list[Any]]:
+        url, fetcher, offset = self._files.url(self._number), self._files.fetcher, self._offset
+        assert url
+        if offset + FRAME_BYTES > url.stamp.size:
+            return _spans(b""), []
+        block, base = fetcher.around(url, offset)
+        if found := _native.walk(block, offset - base, most, base):
+            spans = _spans(found).copy()
+            start, stop = spans.item(0, START), spans.item(-1, START) + spans.item(-1, SIZE)
+            spans[:, START] -= start
+            return spans, [block[start:stop]]  # A view, so that only this much is sent if the chunk is pickled.
+        header = self._peek(offset, HEADER_BYTES)
+        length = int.from_bytes(header[:8], "little")
+        stop = offset + length + FRAME_BYTES
+        if not _native.header_is_intact(header) or length > _native.MAX_RECORD_BYTES or stop > url.stamp.size:
+            return _spans(b""), []
+        block = fetcher.read(url, offset, stop)
+        return _spans(_native.walk(block, 0, 1, offset)), [block]
 
 
 class _Compressed(_Frames):
@@ -210,7 +239,7 @@ class _Compressed(_Frames):
     def _peek(self, offset: int, size: int) -> bytes:
         return self._stream.read(offset, size, self._check)
 
-    def _walk(self, most: int) -> tuple[Array, list[bytes]]:
+    def _walk(self, most: int) -> tuple[Array, list[Any]]:
         stream, offset = self._stream, self._offset
         header = self._peek(offset, HEADER_BYTES)
         length = int.from_bytes(header[:8], "little")

@@ -20,12 +20,14 @@ import numpy as np
 
 from stoker import _native
 from stoker.errors import PipelineError, StorageError
+from stoker.formats.tfrecord import dali
 from stoker.formats.tfrecord.files import RecordFiles
 from stoker.formats.tfrecord.framing import OFFSET, Spans, open_frames
 from stoker.runtime.ragged import Array
-from stoker.storage.atomic import replacing
 from stoker.storage.cache_folder import cache_folder
 from stoker.storage.files import Files
+from stoker.storage.folders import Folder
+from stoker.storage.urls import is_url
 
 MAGIC = b"STOKERIX"
 VERSION = 1
@@ -35,6 +37,14 @@ _PAGE_RECORDS = _native.PAGE_RECORDS
 _PAGE_WORDS = _PAGE_RECORDS + 2
 # Offsets beyond this many bytes stay in their index files, and are read as they are needed.
 IN_MEMORY_BYTES = 16 << 20
+_SCANS_AT_ONCE = 8
+
+
+class Indexing(NamedTuple):
+    """Indexing as a job of its own, for which an index that cannot be stored is an error."""
+
+    threads: int
+    done: Callable[[int], object]  # hears the size of each file that is finished
 
 
 class _Entry(NamedTuple):
@@ -70,15 +80,26 @@ class RecordIndex:
     """Another format whose records lie end to end gives its own `magic` and `_starts`."""
 
     magic = MAGIC
+    reads_dali = True
 
     def __init__(
-        self, files: Files, folder: str | None, check: Callable[[], None], room: int = IN_MEMORY_BYTES
+        self,
+        files: Files,
+        folder: Folder | None,
+        check: Callable[[], None],
+        room: int = IN_MEMORY_BYTES,
+        job: Indexing | None = None,
     ) -> None:
-        self._files, self._folder = files, folder
-        self._home = folder or cache_folder("indexes")
-        self._room = min(room, IN_MEMORY_BYTES)
+        self._files, self._folder, self._job = files, folder, job
+        # Offsets are looked up in a local file, so the cache keeps a copy of a remote or a DALI index.
+        self._cache = Folder(cache_folder("indexes"))
+        self._home = self._cache if folder is None or folder.access else folder
+        self._listing = folder.listing() if folder else {}
+        self._room, self._scan_budget = min(room, IN_MEMORY_BYTES), 8 * room // _SCANS_AT_ONCE
+        self._scans = threading.Semaphore(job.threads if job else _SCANS_AT_ONCE)
         self._warned = False
-        self._entries = [self._entry(number, check) for number in range(len(files.paths))]
+        numbers, threads = range(len(files.paths)), job.threads if job else 1
+        self._entries = list(files.each(lambda twin, number: self._entry(twin, number, check), numbers, check, threads))
         self.count = sum(entry.records for entry in self._entries)
         self.nbytes = sum(len(entry.offsets or b"") for entry in self._entries)
         self._native = _native.Index(self._entries)
@@ -105,10 +126,10 @@ class RecordIndex:
     def _mend(self, number: int) -> None:
         """For stored offsets that are damaged or gone. Another process may have built them again already."""
         with self._mending:
-            old, (path, stamp) = self._entries[number], self._identify(number)
-            entry = self._load(path, stamp, old.size)
+            old, (name, stamp) = self._entries[number], self._identify(self._files, number)
+            entry = self._load(os.path.join(self._home.name, name), stamp, old.size)
             if entry is None or entry == old:
-                entry = self._build(number, path, stamp, old.size, lambda: None)
+                entry = self._build(self._files, number, name, stamp, lambda: None)
             if entry.records != old.records:
                 raise self.discard(number)
             self._entries[number] = entry
@@ -116,45 +137,84 @@ class RecordIndex:
 
     def discard(self, number: int) -> StorageError:
         """Removes a file's index, which has turned out to be wrong, and gives the error that says so."""
-        path = self._identify(number)[0]
-        with contextlib.suppress(OSError):
-            os.unlink(path)
-        fix = "Delete it and make" if os.path.exists(path) else "Make"
+        name = self._identify(self._files, number)[0]
+        for folder in (self._home, self._cache):
+            with contextlib.suppress(OSError):
+                os.unlink(os.path.join(folder.name, name))
+        path = os.path.join((self._folder or self._home).name, name)
+        if self._folder and (theirs := self._dali_index(number)):
+            path = theirs.paths[0]
+        fix = "Delete it and make" if os.path.exists(path) or is_url(path) else "Make"
         return StorageError(
             f"{path}: the index of {self._files.paths[number]} is out of date, or was damaged or removed while in "
             f"use. {fix} the dataset again, and the index will be rebuilt."
         )
 
-    def _identify(self, number: int) -> tuple[str, tuple[int, ...]]:
-        """The index file's path, and a stamp that changes when the data do."""
-        path, version = self._files.paths[number], self._files.versions[number]
+    def _identify(self, files: Files, number: int) -> tuple[str, tuple[int, ...]]:
+        """The index file's name, and a stamp that changes when the data do."""
+        path, version = files.paths[number], files.versions[number]
         if self._folder is None:
             stamp = tuple(field % 2**64 for field in version)
-            name = os.fsencode(os.path.realpath(path))
-            key = zlib.crc32(name) << 32 | _native.crc32c(name)
+            name = os.fsencode(path if files.url(number) else os.path.realpath(path))
+            key = version.changed_ns if files.url(number) else zlib.crc32(name) << 32 | _native.crc32c(name)
         else:
             # A folder of indexes travels with its data, so only their content can tell.
-            key = self._files.sample(number)
+            key = files.sample(number)
             stamp = (version.size, key, 0, 0)
-        return os.path.join(self._home, f"{os.path.basename(path)[:50]}.{key:016x}.index"), stamp
+        return f"{os.path.basename(path)[:50]}.{key:016x}.index", stamp
 
-    def _entry(self, number: int, check: Callable[[], None]) -> _Entry:
+    def _entry(self, files: Files, number: int, check: Callable[[], None]) -> _Entry:
         check()
-        size = self._files.versions[number].size
-        if not size:
-            return _Entry(0, 0)
-        path, stamp = self._identify(number)
-        entry = self._load(path, stamp, size) or self._build(number, path, stamp, size, check)
-        self._room -= len(entry.offsets or b"")
+        entry = _Entry(0, 0)
+        if size := files.versions[number].size:
+            name, stamp = self._identify(files, number)
+            # A copy in the cache does not show that the folder has it, which is what `stoker index` is asked for.
+            trusts_copies = not (self._job and self._folder and self._folder.access)
+            found = self._load(os.path.join(self._home.name, name), stamp, size) if trusts_copies else None
+            entry = found or self._adopted(files, number, name, stamp) or self._build(files, number, name, stamp, check)
+            self._room -= len(entry.offsets or b"")
+        if self._job:
+            self._job.done(size)
         return entry
+
+    def _adopted(self, files: Files, number: int, name: str, stamp: tuple[int, ...]) -> _Entry | None:
+        """From a remote folder, or from DALI's index."""
+        folder, size = self._folder, files.versions[number].size
+        if folder and folder.access and (stored := folder.find(name, self._listing)):
+            data = stored.via(files.fetcher).read(0, 0, stored.versions[0].size)
+            if entry := self._parsed(data, stamp, size):
+                return self._kept(self._cache, name, stamp, entry, data)
+        if self._job or not (theirs := self._dali_index(number)):
+            return None
+        copy = self._load(os.path.join(self._cache.name, name), stamp, size)
+        return copy or self._kept(self._cache, name, stamp, *serialised(dali.offsets(theirs, files, number), stamp))
+
+    def _dali_index(self, number: int) -> Files | None:
+        if self._folder is None or not self.reads_dali:
+            return None
+        found = (self._folder.find(name, self._listing) for name in dali.names(self._files.paths[number]))
+        return next(filter(None, found), None)
+
+    def _header(self, header: bytes, stamp: tuple[int, ...]) -> tuple[int, int, int] | None:
+        """The checksum of the pages, the count and the stride, if it is sound and is for these data."""
+        if len(header) < _HEADER.size:
+            return None
+        magic, version, offsets_crc, count, stride, *saved, crc = _HEADER.unpack(header)
+        fits = (magic, version, tuple(saved), crc) == (self.magic, VERSION, stamp, _native.crc32c(header[:-8]))
+        return (offsets_crc, count, stride) if fits else None
+
+    def _parsed(self, data: bytes, stamp: tuple[int, ...], size: int) -> _Entry | None:
+        header, offsets = self._header(data[: _HEADER.size], stamp), data[_HEADER.size :]
+        if header is None or zlib.crc32(offsets) != header[0]:
+            return None
+        return _Entry(header[1], size, header[2], offsets or None)
 
     def _load(self, path: str, stamp: tuple[int, ...], size: int) -> _Entry | None:
         try:
             with open(path, "rb", buffering=0) as file:
-                header = file.read(_HEADER.size)
-                magic, version, offsets_crc, count, stride, *saved, crc = _HEADER.unpack(header)
-                if (magic, version, tuple(saved), crc) != (self.magic, VERSION, stamp, _native.crc32c(header[:-8])):
+                if not (header := self._header(file.read(_HEADER.size), stamp)):
                     return None
+                offsets_crc, count, stride = header
                 if stride:
                     return _Entry(count, size, stride)
                 status = os.fstat(file.fileno())
@@ -164,40 +224,47 @@ class RecordIndex:
                     offsets = file.readall()
                     return _Entry(count, size, offsets=offsets) if zlib.crc32(offsets) == offsets_crc else None
                 return _Entry(count, size, stored=(os.fsencode(path), status.st_size, status.st_mtime_ns))
-        except (OSError, struct.error):
+        except OSError:
             return None
 
-    def _starts(self, number: int, check: Callable[[], None]) -> Array:
+    def _starts(self, files: Files, number: int, check: Callable[[], None]) -> Array:
         """Where each record of a file starts. The first starts at 0."""
-        assert isinstance(self._files, RecordFiles)
-        if compression := self._files.compression(number):
+        assert isinstance(files, RecordFiles)
+        if compression := files.compression(number):
             raise PipelineError(
-                f"Random access needs plain files, but {self._files.paths[number]} is compressed with "
+                f"Random access needs plain files, but {files.paths[number]} is compressed with "
                 f"{compression}. Decompress it, pass buffer_size= to shuffle(), or cache() first."
             )
-        frames, starts = open_frames(self._files, number, None, lap=0, guess=False, check=check), []
+        frames, starts = open_frames(files, number, None, lap=0, guess=False, check=check), []
         while chunk := frames.read(1 << 14):
             assert isinstance(chunk.block, Spans)
             starts.append(chunk.block.spans[:, OFFSET].copy())
         return np.concatenate(starts)
 
-    def _build(self, number: int, path: str, stamp: tuple[int, ...], size: int, check: Callable[[], None]) -> _Entry:
-        starts = self._starts(number, check)
+    def _build(self, files: Files, number: int, name: str, stamp: tuple[int, ...], check: Callable[[], None]) -> _Entry:
+        with self._scans, files.streaming(number, self._scan_budget, check) as stream:
+            starts = self._starts(stream, number, check)
         if not len(starts):
             return _Entry(0, 0)
-        entry, data = serialised(np.append(starts, size), stamp, self.magic)
-        self._save(path, data)
-        return self._load(path, stamp, size) or entry
+        entry, data = serialised(np.append(starts, files.versions[number].size), stamp, self.magic)
+        if self._folder and self._folder.access:
+            self._save(self._folder, name, data)
+        return self._kept(self._home, name, stamp, entry, data)
 
-    def _save(self, path: str, data: bytes) -> None:
+    def _kept(self, folder: Folder, name: str, stamp: tuple[int, ...], entry: _Entry, data: bytes) -> _Entry:
+        self._save(folder, name, data)
+        return self._load(os.path.join(folder.name, name), stamp, entry.size) or entry
+
+    def _save(self, folder: Folder, name: str, data: bytes) -> None:
         try:
-            with replacing([path], durable=False) as (draft,), open(draft, "wb") as file:
-                file.write(data)
-        except OSError as error:
+            folder.write(name, data)
+        except StorageError as error:
+            if self._job and folder == (self._folder or self._cache):
+                raise
             if not self._warned:
                 self._warned = True
                 warnings.warn(
-                    f"The index cannot be kept in {self._home} ({error.strerror}), so each run will build it "
-                    "again. Set STOKER_CACHE_DIR, or pass index=, to name a folder that can be written.",
+                    f"The index cannot be kept in {folder.name}, so each run will build it again ({error}) "
+                    "Set STOKER_CACHE_DIR, or pass index=, to name a folder that can be written.",
                     stacklevel=1,
                 )

@@ -19,6 +19,7 @@ from stoker.formats.tfrecord.index import RecordIndex
 from stoker.runtime import nests, ragged
 from stoker.runtime.chunk import ORDINAL, SPLIT, Block, Chunk, Columns, Failure, Rows
 from stoker.runtime.ragged import Array
+from stoker.runtime.run import Context
 
 _FLOAT32, _INT64 = np.dtype(np.float32), np.dtype(np.int64)
 _LAYOUTS = {Fixed: _native.Layout.FIXED, Ragged: _native.Layout.RAGGED, Raw: _native.Layout.RAW}
@@ -44,11 +45,15 @@ class Parser:
     def gives_columns(self) -> bool:
         return bool(self.columns) or not self.parse
 
-    def read(self, files: RecordFiles, chunk: Chunk, pool: _native.Pool, index: RecordIndex | None) -> Chunk:
+    def read(self, files: RecordFiles, chunk: Chunk, context: Context, index: RecordIndex | None) -> Chunk:
+        if files.remote:
+            from stoker.formats.tfrecord.fetching import fetched
+
+            chunk = fetched(files.during(context.lifetime), chunk)
         spans = chunk.block
         assert isinstance(spans, Spans)
         buffers, found = _native.decode(
-            files.native, chunk.tags, spans.spans, spans.blocks, self._schema, self.parse, pool
+            files.native, chunk.tags, spans.spans, spans.blocks, self._schema, self.parse, context.pool
         )
         report = _Report(files, chunk.tags, spans.spans, chunk.failures)
         for fault in found:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 from collections.abc import Mapping
 from typing import Any
 
 from stoker.errors import PipelineError
 from stoker.formats.indexed_files import IndexableStream, IndexedFiles
 from stoker.formats.tfrecord.features import columns_of
-from stoker.formats.tfrecord.files import RecordFiles
+from stoker.formats.tfrecord.files import FRAME_BYTES, RecordFiles
 from stoker.formats.tfrecord.framing import bytes_left, open_frames
 from stoker.formats.tfrecord.index import RecordIndex
 from stoker.formats.tfrecord.parsing import Parser
@@ -21,33 +20,33 @@ from stoker.runtime.cursor import Cursor, Wanted
 from stoker.runtime.frozen import frozen
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context
-from stoker.storage.paths import Path, refuse_url
+from stoker.storage.folders import Folder
 
 
-class _Data(IndexedFiles[RecordIndex], RecordFiles):
+class IndexedRecords(IndexedFiles[RecordIndex], RecordFiles):
     kind = RecordIndex
 
 
 @frozen
 class TFRecords(IndexableStream):
-    files: _Data
+    files: IndexedRecords
     parser: Parser
 
     call = "read_tfrecord"
     row_name = "record"
 
     @staticmethod
-    def of(paths: list[str], features: Mapping[str, Any] | None, parse: bool, index: Path | None) -> TFRecords:
+    def of(paths: list[str], features: Mapping[str, Any] | None, parse: bool, index: Folder | None) -> TFRecords:
         if features is not None and not parse:
             raise PipelineError("parse=False gives each record's bytes, so it takes no features. Drop one of them.")
         parser = Parser(None if features is None else columns_of(features), parse)
-        if index is not None:
-            refuse_url(os.fspath(index))
-            index = os.path.abspath(os.path.expanduser(index))
-        return TFRecords((), _Data.of(paths, index), parser=parser, uses_index=index is not None)
+        return TFRecords((), IndexedRecords.of(paths, index), parser=parser, uses_index=index is not None)
 
-    def compression(self, files: _Data, number: int) -> str | None:
+    def compression(self, files: IndexedRecords, number: int) -> str | None:
         return files.compression(number)
+
+    def row_bytes(self) -> int:
+        return int.from_bytes(self.files.read(0, 0, 8), "little") + FRAME_BYTES
 
     @property
     def python(self) -> bool:
@@ -68,7 +67,7 @@ class TFRecords(IndexableStream):
 
     def gather(self, tags: Array, context: Context) -> Chunk:
         index = self.files.index()
-        return self.parser.read(self.files, Chunk(index.locate(tags), tags), context.pool, index)
+        return self.parser.read(self.files, Chunk(index.locate(tags), tags), context, index)
 
 
 @frozen
@@ -83,7 +82,7 @@ class Parse(Step):
         return Work.PYTHON if self.source.python else Work.NATIVE
 
     def apply(self, chunk: Chunk, context: Context) -> Chunk:
-        return self.source.parser.read(self.source.files, chunk, context.pool, index=None)
+        return self.source.parser.read(self.source.files, chunk, context, index=None)
 
 
 @frozen

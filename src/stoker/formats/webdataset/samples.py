@@ -66,15 +66,25 @@ class Window:
 
 
 def samples(files: Files, number: int, offset: int, check: Callable[[], None]) -> Iterator[Sample]:
-    """Those of a file from `offset` on. The data of a plain file are left in it."""
+    """Those of a file from `offset` on. The data of a plain, local file are left in it."""
     if method := compression_of(files, number):
         stream = compression.Inflated(functools.partial(files.read, number), method)
-        return group(lambda at, size: stream.read(at, size, check), number, offset, None, lambda: stream.damage)
-    return group(Window(files, number, check).read, number, offset, files.versions[number].size)
+        read = functools.partial(stream.read, check=check)
+        return group(read, number, offset, None, lambda: stream.damage, with_data=True)
+    size = files.versions[number].size
+    if files.url(number):
+        return group(functools.partial(files.read, number), number, offset, size, with_data=True)
+    return group(Window(files, number, check).read, number, offset, size)
 
 
 def group(
-    read: tar.Read, file: int, start: int, size: int | None, broken: Callable[[], str | None] = lambda: None
+    read: tar.Read,
+    file: int,
+    start: int,
+    size: int | None,
+    broken: Callable[[], str | None] = lambda: None,
+    *,
+    with_data: bool = False,
 ) -> Iterator[Sample]:
     """`size` is that of a plain file, and None for a stream, which says through `broken` why it ended early.
 
@@ -104,7 +114,7 @@ def group(
             counts = False
             break
         if not fault:
-            data = read(member.offset, member.size) if size is None else None
+            data = read(member.offset, member.size) if with_data else None
             parts[extension] = Part(extension, member.offset, member.size, data)
     if reason := broken():
         what = f"its compressed data are damaged ({reason}). Copy or download the file again."

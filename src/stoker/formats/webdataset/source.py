@@ -9,7 +9,7 @@ from stoker.errors import StorageError
 from stoker.formats.indexed_files import IndexableStream
 from stoker.formats.webdataset.decoding import Decoder, damaged
 from stoker.formats.webdataset.index import Archives
-from stoker.formats.webdataset.samples import END, Sample, compression_of, samples
+from stoker.formats.webdataset.samples import END, Sample, Window, compression_of, group, samples
 from stoker.operators.calling import call_each
 from stoker.plan.node import Scope
 from stoker.plan.step import Step
@@ -33,6 +33,11 @@ class WebDataset(IndexableStream):
     def compression(self, files: Archives, number: int) -> str | None:
         return compression_of(files, number)
 
+    def row_bytes(self) -> int:
+        size = self.files.versions[0].size
+        first = next(group(Window(self.files, 0, lambda: None).read, 0, 0, size), None)
+        return size if first is None or first.end == END else first.end
+
     @property
     def python(self) -> bool:
         return True
@@ -54,10 +59,10 @@ class WebDataset(IndexableStream):
         return (Decode(self),)
 
     def gather(self, tags: Array, context: Context) -> Chunk:
-        index = self.files.index()
+        index, files = self.files.index(), self.files.during(context.lifetime)
 
         def element(row: tuple[tuple[int, int, int], int]) -> dict[str, Any]:
-            sample = index.sample(*row[0], context.lifetime.check)
+            sample = index.sample(files, *row[0], context.lifetime.check)
             if sample.fault:
                 raise damaged(self.files.paths[sample.file], row[1], *sample.fault)
             return self.decoder.element(self.files, sample, row[1])

@@ -1,0 +1,71 @@
+"""A flat folder of small files that Stoker writes and reads whole, here or in a bucket."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from stoker.errors import StorageError
+from stoker.storage.atomic import replacing
+from stoker.storage.files import Files
+from stoker.storage.paths import Path, patterns_of
+from stoker.storage.urls import Access, Parts, StorageOptions, Url, is_url
+
+
+class Folder(NamedTuple):
+    name: str  # an absolute path, or a URL with no secret in it
+    parts: Parts | None = None
+    access: Access | None = None
+
+    @staticmethod
+    def of(path: Path, storage_options: StorageOptions) -> Folder:
+        given = patterns_of(path)[0]
+        if not is_url(given):
+            return Folder(os.path.abspath(os.path.expanduser(given)))
+        parts = Parts.of(given)
+        parts = parts._replace(path=parts.path.rstrip("/"))
+        return Folder(parts.name.rstrip("/"), parts, Access(storage_options))
+
+    def __repr__(self) -> str:
+        return f"Folder({self.name!r})"
+
+    def listing(self) -> dict[str, str] | None:
+        """The path of each file by its name, or None on a web server, which cannot be listed."""
+        if self.parts is None or self.access is None:
+            try:
+                return {name: os.path.join(self.name, name) for name in os.listdir(self.name)}
+            except OSError:
+                return {}
+        if self.parts.is_web:
+            return None
+        from stoker.storage.remote import loop
+
+        found = loop.wait(loop.submit(self.access.store(self.parts).list(self.parts, deep=False)))
+        urls = (Url(self.parts._replace(path=path), self.access, stamp) for path, stamp in found)
+        return {os.path.basename(url): url for url in urls}
+
+    def find(self, name: str, listing: dict[str, str] | None) -> Files | None:
+        if listing is not None:
+            return Files.of([listing[name]]) if name in listing else None
+        from stoker.storage.remote import loop
+
+        assert self.access
+        parts = self._inside(name)
+        stamp = loop.wait(loop.submit(self.access.store(parts).stamp(parts)))
+        return stamp and Files.of([Url(parts, self.access, stamp)])
+
+    def write(self, name: str, data: bytes) -> None:
+        if self.access:
+            from stoker.storage.remote import loop
+
+            parts = self._inside(name)
+            return loop.wait(loop.submit(self.access.store(parts).put(parts, data)))
+        try:
+            with replacing([os.path.join(self.name, name)], durable=False) as (draft,), open(draft, "wb") as file:
+                file.write(data)
+        except OSError as error:
+            raise StorageError(f"{self.name}: cannot be written: {error.strerror}.") from None
+
+    def _inside(self, name: str) -> Parts:
+        assert self.parts
+        return self.parts._replace(path=f"{self.parts.path}/{name}".lstrip("/"))

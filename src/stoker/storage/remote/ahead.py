@@ -1,0 +1,191 @@
+"""Fetches the bytes of a stream before its parser asks for them, across the ends of its files."""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+import itertools
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from time import perf_counter
+
+import numpy as np
+
+from stoker.runtime import statistics
+from stoker.runtime.lifetime import Lifetime
+from stoker.runtime.memory import Ledger
+from stoker.runtime.ragged import Array
+from stoker.storage.remote import loop
+from stoker.storage.remote.fetching import BLOCK_BYTES, Fetcher, Job, Range
+from stoker.storage.urls import Url
+
+UNCUT_BYTES = 1 << 20  # One of several ranges, up to this size, may be read in any order.
+_LEAST_PIECE_BYTES = 128 << 10
+_MOST_BYTES = 256 << 20
+_MOST_PIECES = 64
+_FIRST_PIECES = 4
+_KEPT_BEHIND_BYTES = 256 << 10  # A parser may look at the start of a file, and then begin again.
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class _Piece:
+    url: Url
+    start: int
+    stop: int
+    track: int  # the range that it is a part of
+    future: Future[list[Array]] | None = None
+    data: Array | None = None
+    asked: bool = False  # by the reader
+
+
+class ReadAhead(Fetcher):
+    """One lane of a stream. `plans` gives, for each of its splits in turn, the ranges of one object that will be read.
+
+    Each range is read from start to end, and those of a split side by side, as the columns of a table are.
+    Any other read is right too, but waits. It is used by one thread at a time.
+    """
+
+    def __init__(
+        self,
+        plans: Iterator[Sequence[Range]],
+        lifetime: Lifetime,
+        ledger: Ledger,
+        *,
+        lanes: int = 1,
+        most_bytes: float = math.inf,
+        eager: bool = True,
+        check: loop.Check | None = None,
+    ) -> None:
+        """With `eager`, it starts with several requests. Without, a glance at the first row stays cheap.
+        Past `most_bytes`, it fetches only what is asked for."""
+        super().__init__(check or lifetime.check)
+        self._plans, self._account = plans, ledger.account(lifetime)
+        self._room = min(ledger.budget // 4, _MOST_BYTES) // lanes
+        self._most_pieces = max(_MOST_PIECES // lanes, 2)
+        self._window = min(_FIRST_PIECES, self._most_pieces) if eager else 0  # pieces that may be ahead of the reader
+        self._splits: deque[list[_Piece]] = deque([[]])  # from the present one on, each by its offsets
+        self._starts: list[int] = []  # of the present one's pieces
+        self._planned: deque[_Piece] = deque()  # not yet sent for, in the order in which they will be needed
+        self._held: set[_Piece] = set()
+        self._ahead, self._allowance = 0, most_bytes
+        self._latest: _Piece | None = None
+        self._unreported = [0.0, 0, 0]
+        lifetime.on_stop(self._cancel)
+
+    def next_split(self) -> None:
+        for piece in self._splits.popleft():
+            self._ahead -= piece.future is not None and not piece.asked
+            piece.asked = True
+            self._drop(piece)
+        if not self._splits and not self._plan():
+            self._splits.append([])
+        self._starts, self._latest = [piece.start for piece in self._splits[0]], None
+        self._send_ahead()
+
+    def around(self, url: Url, offset: int) -> tuple[Array, int]:
+        if (piece := self._piece(url, offset)) is None or piece.data is None:
+            return super().around(url, offset)
+        return piece.data, piece.start
+
+    def read(self, url: Url, start: int, stop: int) -> Array:
+        parts = []
+        while start < stop:
+            if (piece := self._piece(url, start)) is None or piece.data is None:
+                parts.append(super().read(url, start, stop))
+                break
+            parts.append(piece.data[start - piece.start : stop - piece.start])
+            start = piece.stop
+        return parts[0] if len(parts) == 1 else np.concatenate(parts or [np.empty(0, np.uint8)])
+
+    def report(self) -> None:
+        """Counts its waits for the stage of the calling thread. A library may have read on threads of its own."""
+        seconds, size, requests = self._unreported
+        if requests:
+            self._unreported = [0.0, 0, 0]
+            statistics.waited_for_storage(seconds, int(size), int(requests))
+
+    def _waited(self, seconds: float, size: int, requests: int) -> None:
+        self._unreported = [sum(pair) for pair in zip(self._unreported, (seconds, size, requests), strict=True)]
+
+    def _piece(self, url: Url, offset: int) -> _Piece | None:
+        """With its data, unless there is no room for them."""
+        piece = self._latest
+        if piece and piece.start <= offset < piece.stop and piece.url is url:
+            return piece
+        place = bisect.bisect_right(self._starts, offset) - 1
+        if place < 0 or offset >= (piece := self._splits[0][place]).stop or piece.url is not url:
+            return None
+        if piece.data is None:
+            self._arrive(piece, offset)
+        self._latest = piece if piece.data is not None else None
+        return piece
+
+    def _arrive(self, piece: _Piece, offset: int) -> None:
+        short_of_room = self._room < 4 * _KEPT_BEHIND_BYTES
+        for old in [old for old in self._held if old.asked and old.track == piece.track and old.start < piece.start]:
+            if short_of_room or old.stop + _KEPT_BEHIND_BYTES <= offset or old.stop - old.start > UNCUT_BYTES:
+                self._drop(old)
+        if piece.future:
+            self._ahead -= not piece.asked
+        elif not self._send(piece, needed=True):
+            return
+        assert piece.future
+        if not piece.future.done() and self._latest:  # It has had to wait, so it should look further ahead.
+            self._window = min(self._window + max(self._window // 2, 1), self._most_pieces)
+        piece.asked, began = True, perf_counter()
+        self._send_ahead()
+        piece.data = loop.wait(piece.future, self._check)[0]
+        self._window = self._window or 1
+        self._waited(perf_counter() - began, len(piece.data), 1)
+
+    def _send_ahead(self) -> None:
+        while self._ahead < self._window and self._allowance > 0 and (self._planned or self._plan()):
+            if self._planned and not self._planned[0].asked:
+                if not self._send(self._planned[0], needed=False):
+                    return
+                self._ahead += 1
+            if self._planned:
+                self._planned.popleft()
+
+    def _send(self, piece: _Piece, *, needed: bool) -> bool:
+        """The reader is always served one piece, so that no budget can stop it."""
+        self._check()
+        size = piece.stop - piece.start
+        if needed and not any(held.asked for held in self._held):
+            self._account.adjust(size)
+        elif (not needed and self._account.held + size > self._room) or not self._account.grant(size):
+            return False
+        piece.future = loop.submit(Job.in_block(piece.url, piece.start, piece.stop).run())
+        self._held.add(piece)
+        self._allowance -= size
+        return True
+
+    def _drop(self, piece: _Piece) -> None:
+        if piece.future:
+            piece.future.cancel()
+            piece.future = piece.data = None
+            self._held.discard(piece)
+            self._account.adjust(piece.start - piece.stop)
+
+    def _cancel(self) -> None:
+        for piece in list(self._held):
+            if future := piece.future:
+                future.cancel()
+
+    def _plan(self) -> bool:
+        """Cuts the next split into pieces, each within one block."""
+        if len(self._splits) > _MOST_PIECES or (ranges := next(self._plans, None)) is None:
+            return False
+        size = min(max(self._room // (3 + len(ranges)), _LEAST_PIECE_BYTES), BLOCK_BYTES)
+        pieces: list[tuple[float, _Piece]] = []
+        for track, (url, start, stop) in enumerate(ranges):
+            uncut = len(ranges) > 1 and stop - start <= UNCUT_BYTES
+            step = BLOCK_BYTES if uncut else 1 << size.bit_length() - 1
+            cuts = [start, *range(start - start % step + step, stop, step), stop] if start < stop else []
+            for first, end in itertools.pairwise(cuts):
+                pieces.append(((first - start) / (stop - start), _Piece(url, first, end, -first if uncut else track)))
+        self._planned += (piece for _, piece in sorted(pieces, key=lambda pair: pair[0]))
+        self._splits.append(sorted((piece for _, piece in pieces), key=lambda piece: piece.start))
+        return True

@@ -1,0 +1,170 @@
+"""Fetches ranges of objects side by side, through the local cache where there is one."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from time import monotonic, perf_counter
+from typing import NamedTuple
+
+import numpy as np
+
+from stoker.errors import StorageError
+from stoker.runtime import statistics
+from stoker.runtime.ragged import Array
+from stoker.storage.remote import loop
+from stoker.storage.remote.copies import Claim, Copies
+from stoker.storage.remote.store import Store
+from stoker.storage.urls import Url
+
+BLOCK_BYTES = 4 << 20  # The local cache copies whole blocks, and no request is longer.
+_AROUND_BYTES = 128 << 10
+_GAP_BYTES = 512  # Reading past so much costs less than the headers of another request.
+_GAP_SHARE = 20  # So does a twentieth of the bytes beside it. More would make ranks fetch one another's rows.
+_POLL_SECONDS, _PATIENCE_SECONDS = 0.01, 30.0  # for another process that is fetching the same block
+
+
+class Range(NamedTuple):
+    url: Url
+    start: int
+    stop: int
+
+
+class Job:
+    """Ranges within one block, and where they may be found."""
+
+    def __init__(self, url: Url, start: int, stop: int, wanted: list[tuple[int, int]]) -> None:
+        self.url, self.start, self.stop, self.wanted = url, start, stop, wanted
+        self._store: Store = url.access.store(url.parts)
+        self._copies: Copies | None = url.access.copies()
+        self._path = self._copies.path(url.digest(), start, stop) if self._copies else ""
+
+    @staticmethod
+    def in_block(url: Url, start: int, stop: int) -> Job:
+        first = start - start % BLOCK_BYTES
+        return Job(url, first, min(first + BLOCK_BYTES, url.stamp.size), [(start, stop)])
+
+    def copied(self) -> list[Array] | None:
+        within = [(start - self.start, stop - self.start) for start, stop in self.wanted]
+        return self._copies.read(self._path, self.stop - self.start, within) if self._copies else None
+
+    async def run(self) -> list[Array]:
+        deadline = monotonic() + _PATIENCE_SECONDS
+        while self._copies and monotonic() < deadline:
+            if found := await asyncio.to_thread(self.copied):
+                return found
+            try:
+                claim = self._copies.claim(self._path, self.stop - self.start)
+            except BlockingIOError:
+                await asyncio.sleep(_POLL_SECONDS)
+                continue
+            if claim:
+                return await self._copy(claim)
+            break
+        if len(self.wanted) == 1:
+            return [await self._store.get(self.url, *self.wanted[0])]
+        return loop.raising(await loop.each(self.wanted, lambda wanted: self._store.get(self.url, *wanted)))
+
+    async def _copy(self, claim: Claim) -> list[Array]:
+        try:
+            block = await self._store.get(self.url, self.start, self.stop)
+        except BaseException:
+            claim.settle(None)
+            raise
+        await asyncio.shield(asyncio.to_thread(claim.settle, block))
+        parts = [block[start - self.start : stop - self.start] for start, stop in self.wanted]
+        return [part if 2 * len(part) > len(block) else part.copy() for part in parts]
+
+
+class Fetcher:
+    """Reads and waits. Of a glance, as at a header, the local cache copies those bytes and not their whole block."""
+
+    def __init__(self, check: loop.Check = lambda: None, *, glances: bool = False) -> None:
+        self._check, self._glances = check, glances
+
+    def read(self, url: Url, start: int, stop: int) -> Array:
+        return loop.raising(self.read_many([Range(url, start, stop)]))[0]
+
+    def around(self, url: Url, offset: int) -> tuple[Array, int]:
+        """Some bytes that include those at `offset`, and where they start."""
+        return self.read(url, offset, min(offset + _AROUND_BYTES, url.stamp.size)), offset
+
+    def read_many(self, ranges: Sequence[Range]) -> list[Array | StorageError]:
+        """A range that fails gives its error, as may any after it."""
+        began = perf_counter()
+        jobs, places = self._jobs(ranges)
+        results: list[list[Array] | StorageError | None] = [job.copied() for job in jobs]
+        if missing := [number for number, found in enumerate(results) if found is None]:
+            # A copy takes a whole block of memory for what may be a few bytes.
+            at_once = 8 if ranges[0].url.access.cache and not self._glances else loop.MOST_REQUESTS
+            fetched = loop.wait(loop.submit(loop.each([jobs[n] for n in missing], Job.run, at_once)), self._check)
+            for number, found in zip(missing, fetched, strict=True):
+                results[number] = found
+            self._waited(perf_counter() - began, sum(stop - start for _, start, stop in ranges), len(missing))
+        return [_joined([_part(results[job], place) for job, place in own]) for own in places]
+
+    def _waited(self, seconds: float, size: int, requests: int) -> None:
+        statistics.waited_for_storage(seconds, size, requests)
+
+    def _jobs(self, ranges: Sequence[Range]) -> tuple[list[Job], list[list[tuple[int, int]]]]:
+        """With the jobs that make up each range, and its place in each."""
+        jobs: list[Job] = []
+        places: list[list[tuple[int, int]]] = []
+        by_block: dict[tuple[int, int], int] = {}
+        for url, start, stop in ranges:
+            places.append([])
+            whole_blocks = url.access.cache is not None and not self._glances
+            for first in range(start - start % BLOCK_BYTES if whole_blocks else start, stop, BLOCK_BYTES):
+                wanted, number = (max(first, start), min(first + BLOCK_BYTES, stop)), len(jobs)
+                if not whole_blocks:
+                    jobs.append(Job(url, *wanted, [wanted]))
+                elif (number := by_block.setdefault((id(url), first), number)) == len(jobs):
+                    jobs.append(Job.in_block(url, *wanted))
+                else:
+                    jobs[number].wanted.append(wanted)
+                places[-1].append((number, len(jobs[number].wanted) - 1))
+        return jobs, places
+
+
+def _part(result: list[Array] | StorageError | None, place: int) -> Array | StorageError:
+    assert result is not None
+    return result if isinstance(result, StorageError) else result[place]
+
+
+def _joined(parts: list[Array | StorageError]) -> Array | StorageError:
+    arrays = [part for part in parts if not isinstance(part, StorageError)]
+    if len(arrays) < len(parts):
+        return next(part for part in parts if isinstance(part, StorageError))
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays or [np.empty(0, np.uint8)])
+
+
+class Gathered(NamedTuple):
+    """Many small ranges, read as few larger ones."""
+
+    blocks: list[Array | StorageError]
+    block_of: Array  # for each small range
+    starts: Array  # within its block
+
+    def errors(self) -> dict[int, StorageError]:
+        """By small range."""
+        failed = {number: block for number, block in enumerate(self.blocks) if isinstance(block, StorageError)}
+        places = np.flatnonzero(np.isin(self.block_of, list(failed))).tolist() if failed else []
+        return {place: failed[self.block_of.item(place)] for place in places}
+
+
+def gather(fetcher: Fetcher, urls: Mapping[int, Url], files: Array, starts: Array, sizes: Array) -> Gathered:
+    """Reads `sizes` bytes at `starts` of the `urls` that `files` number. Neighbours share a request."""
+    order = np.lexsort((starts, files))
+    files, firsts, stops = files[order], starts[order], (starts + sizes)[order]
+    gaps = np.maximum(np.minimum(sizes[order][1:], sizes[order][:-1]) // _GAP_SHARE, _GAP_BYTES)
+    apart = np.append(True, (files[1:] != files[:-1]) | (firsts[1:] - stops[:-1] > gaps))
+    run_starts = firsts[apart][np.cumsum(apart) - 1]
+    apart[1:] |= np.diff((stops - 1 - run_starts) // BLOCK_BYTES) != 0
+    edges = np.flatnonzero(apart)
+    # In the order in which they are needed, so that a fault spares the rows before it.
+    needed = np.argsort(np.minimum.reduceat(order, edges))
+    spans = np.stack([files[edges], firsts[edges], np.maximum.reduceat(stops, edges)], axis=1)[needed]
+    block_of = np.empty_like(order)
+    block_of[order] = np.argsort(needed)[np.cumsum(apart) - 1]
+    blocks = fetcher.read_many([Range(urls[file], start, stop) for file, start, stop in spans.tolist()])
+    return Gathered(blocks, block_of, starts - spans[block_of, 1])

@@ -1,0 +1,143 @@
+"""The one thread on which requests wait. It starts with the first request, and ends soon after the last."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import concurrent.futures
+import os
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from stoker.errors import StorageError
+
+Item, Result = TypeVar("Item"), TypeVar("Result")
+Check = Callable[[], None]  # raises to give up a wait
+
+MOST_REQUESTS = 96  # at once, in this process. Each holds a socket.
+_IDLE_SECONDS = 0.25
+_POLL_SECONDS = 0.05
+
+
+class _Loop:
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        # The default pool is sized for computing, and these threads wait for disks and for fsspec.
+        self.loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(32, "stoker-storage"))
+        self.slots = asyncio.Semaphore(MOST_REQUESTS)
+        self.used = True
+        self.thread = threading.Thread(target=self._run, name="stoker-storage", daemon=True)
+        self.thread.start()
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
+            runner.run(self._until_idle())
+
+    async def _until_idle(self) -> None:
+        global _current
+        while _current is self:
+            await asyncio.sleep(_IDLE_SECONDS)
+            with _lock:
+                if not self.used and len(asyncio.all_tasks()) == 1 and _current is self:
+                    _current = None
+                self.used = False
+
+
+_lock = threading.RLock()
+_current: _Loop | None = None
+
+
+def submit(work: Coroutine[Any, Any, Result]) -> Future[Result]:
+    global _current
+    with _lock:
+        _current = _current or _Loop()
+        _current.used = True
+        return asyncio.run_coroutine_threadsafe(work, _current.loop)
+
+
+def wait(future: Future[Result], check: Check = lambda: None) -> Result:
+    """Cancels the work if `check` or Ctrl-C ends the wait."""
+    try:
+        while not future.done():
+            check()
+            try:
+                future.exception(_POLL_SECONDS)
+            except (TimeoutError, concurrent.futures.CancelledError):
+                continue
+        check()
+        return future.result()
+    finally:
+        future.cancel()
+
+
+def slot() -> asyncio.Semaphore:
+    """To be held for the length of a request."""
+    assert _current is not None
+    return _current.slots
+
+
+async def each(
+    items: Sequence[Item], work: Callable[[Item], Awaitable[Result]], at_once: int = MOST_REQUESTS
+) -> list[Result | StorageError]:
+    """Works on many items at once, starting them in order. One that fails stands for all after it, which are given
+    up: each would spend its own retries on the same fault."""
+    results: list[Any] = [None] * len(items)
+    running: dict[asyncio.Task[Any], int] = {}
+    waiting, failed = iter(range(len(items))), len(items)
+
+    async def work_through() -> None:
+        nonlocal failed
+        for number in waiting:
+            if number > failed:
+                return
+            task = asyncio.current_task()
+            assert task is not None
+            running[task] = number
+            try:
+                results[number] = await work(items[number])
+            except StorageError as error:
+                results[number], failed = error, min(failed, number)
+                for other, later in running.items():
+                    if later > failed:
+                        other.cancel()
+
+    outcomes = await asyncio.gather(*(work_through() for _ in items[:at_once]), return_exceptions=True)
+    if surprise := next((outcome for outcome in outcomes if isinstance(outcome, Exception)), None):
+        raise surprise
+    return results[:failed] + results[failed : failed + 1] * (len(items) - failed)
+
+
+def raising(results: list[Result | StorageError]) -> list[Result]:
+    if results and isinstance(results[-1], StorageError):
+        raise results[-1]
+    return results  # type: ignore[return-value]
+
+
+@atexit.register
+def _drain() -> None:
+    """A request that ends while Python shuts down would call into it from another thread, and abort the process."""
+    if running := _current:
+
+        async def cancel_all() -> None:
+            tasks = asyncio.all_tasks() - {asyncio.current_task()}
+            busy = [task for task in tasks if task.get_coro().__name__ != "_until_idle"]  # type: ignore[union-attr]
+            for task in busy:
+                task.cancel()
+            await asyncio.gather(*busy, return_exceptions=True)
+            await asyncio.sleep(0.02 if busy else 0.002)
+
+        with _lock:
+            if _current is not running:
+                return
+            done = submit(cancel_all())
+        concurrent.futures.wait([done], 0.5)
+
+
+def _forget() -> None:
+    global _current, _lock
+    _current, _lock = None, threading.RLock()
+
+
+os.register_at_fork(after_in_child=_forget)

@@ -1,0 +1,152 @@
+"""The name of a remote object, which keeps its secrets out of its text, and the settings with which it is reached."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from stoker.errors import PipelineError
+from stoker.runtime.memory import parse_size
+
+if TYPE_CHECKING:
+    from stoker.storage.remote.copies import Copies
+    from stoker.storage.remote.store import Store
+
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
+_WEB = ("http", "https")
+# The parameters that sign a URL for S3, GCS, Azure or a CDN. They change while the object stays the same.
+_SIGNING = re.compile(
+    r"x-(amz|goog)-.*|sig(nature)?|s[etprvs]|spr|srt|sk\w+|expires|policy|key-pair-id|\w*access(key)?id|\w*token", re.I
+)
+
+
+class LocalCache(NamedTuple):
+    """A folder that keeps copies of what is fetched. With no `size`, such as "500GB", it may take half of its disk."""
+
+    path: str | os.PathLike[str]
+    size: int | str | None = None
+
+
+StorageOptions: TypeAlias = Mapping[str, Any] | None
+CacheFolder: TypeAlias = str | os.PathLike[str] | LocalCache | None
+
+
+class Access:
+    """A reader's `storage_options` and `local_cache`. Its clients stay in the process that made them."""
+
+    def __init__(self, options: StorageOptions = None, cache: CacheFolder = None, since: float | None = None) -> None:
+        if options is not None and not isinstance(options, Mapping):
+            raise PipelineError(f"storage_options must be a dict, but is a {type(options).__name__}.")
+        self.options = dict(options or {})
+        self.cache = None if cache is None else _checked(cache)
+        self.since = since or time.time()  # see `Copies`
+        self._stores: dict[str, Store] = {}
+        self._copies: Copies | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Access, (self.options, self.cache, self.since)
+
+    def store(self, parts: Parts) -> Store:
+        from stoker.storage.remote.clients import connect
+
+        root = f"{parts.scheme}://{parts.user}@{parts.host}{'' if parts.is_web else parts.query}"
+        return self._stores.get(root) or self._stores.setdefault(root, connect(parts, self.options))
+
+    def copies(self) -> Copies | None:
+        if self.cache and not self._copies:
+            from stoker.storage.remote.copies import Copies
+
+            self._copies = Copies(os.fspath(self.cache.path), int(self.cache.size or 0), self.since)
+        return self._copies
+
+
+def _checked(cache: Any) -> LocalCache:
+    path, size = cache if isinstance(cache, tuple) and len(cache) == 2 else (cache, None)
+    if not isinstance(path, str | os.PathLike) or is_url(os.fspath(path)):
+        raise PipelineError('local_cache must be a folder on this machine, or stoker.LocalCache(folder, "500GB").')
+    size = None if size is None else parse_size(size, "The size of local_cache")
+    return LocalCache(os.path.abspath(os.path.expanduser(path)), size)
+
+
+class Parts(NamedTuple):
+    scheme: str
+    user: str  # with any password
+    host: str
+    path: str  # with no leading slash
+    query: str
+
+    @staticmethod
+    def of(url: str) -> Parts:
+        scheme, _, rest = url.partition("://")
+        scheme = scheme.lower()
+        # In a bucket, "?" is a wildcard unless parameters follow it.
+        found = re.search(r"\?|#" if scheme in _WEB else r"\?(?=[\w-]+=)", rest)
+        rest, query = (rest[: found.start()], rest[found.start() :]) if found else (rest, "")
+        # A secret key may hold slashes.
+        login = re.match(r"[^/]*@|[^/:@]*:(?!\d+/)[^@]*@", rest)
+        user = login[0][:-1] if login and (":" in login[0] or scheme in _WEB) else ""
+        host, _, path = rest[len(user) + bool(user) :].partition("/")
+        return Parts(scheme, user, host, path, query.partition("#")[0][1:])
+
+    @property
+    def is_web(self) -> bool:
+        return self.scheme in _WEB
+
+    @property
+    def name(self) -> str:
+        return f"{self.scheme}://{self.host}/{self.path}"
+
+
+class Stamp(NamedTuple):
+    """One version of an object."""
+
+    size: int
+    tag: str  # its ETag, without quotes, or "" where the store gives none
+    modified: str  # used only where there is no tag
+
+
+class Url(str):
+    """As text it has no login and no query string, so no message, report or state can show them."""
+
+    parts: Parts
+    access: Access
+    stamp: Stamp
+
+    def __new__(cls, parts: Parts, access: Access, stamp: Stamp) -> Url:
+        url = super().__new__(cls, parts.name)
+        url.parts, url.access, url.stamp = parts, access, stamp
+        return url
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Url, (self.parts, self.access, self.stamp)
+
+    def through(self, access: Access) -> Url:
+        """With whichever settings `access` gives in place of its own."""
+        if not access.options and not access.cache:
+            return self
+        own = self.access
+        return Url(self.parts, Access(access.options or own.options, access.cache or own.cache, own.since), self.stamp)
+
+    def digest(self) -> str:
+        """Tells this version of this object from any other, however it is signed."""
+        import hashlib
+
+        terms = [term for term in self.parts.query.split("&") if not _SIGNING.fullmatch(term.partition("=")[0])]
+        return hashlib.sha256(ascii((self.parts.name, list(filter(None, terms)), *self.stamp)).encode()).hexdigest()[
+            :32
+        ]
+
+    def fingerprinted(self) -> object:
+        return self.digest()
+
+
+def is_url(path: str) -> bool:
+    return _SCHEME.match(path) is not None
+
+
+def shown(path: str) -> str:
+    """A path or a URL as a message may have it."""
+    return Parts.of(path).name if is_url(path) else path
