@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -27,7 +28,12 @@ class FetchedRoute(Iterator[Cursor]):
         self._stops, self._strided, self._scope = iter(route.stops), route.strided, scope
         self._lifetime = Lifetime(scope.lifetime)
         self._ahead = ReadAhead(
-            map(ranges, route.stops), self._lifetime, scope.resources.ledger, lanes=route.lanes, most_bytes=route.most_bytes, eager=not scope.inline
+            map(ranges, route.stops),
+            self._lifetime,
+            scope.resources.ledger,
+            lanes=route.lanes,
+            most_bytes=route.most_bytes,
+            eager=not scope.inline,
         )
         self._source = dataclasses.replace(source, files=source.files.via(self._ahead))
 
@@ -45,7 +51,7 @@ class _Fetched(Cursor):
     def __init__(
         self, source: FileStream, stop: tuple[int, State | None], scope: Scope, strided: bool, ahead: ReadAhead
     ) -> None:
-        self._open, self._ahead = lambda: source.open_split(*stop, scope, strided), ahead
+        self._open, self._ahead = functools.partial(source.open_split, *stop, scope, strided), ahead
         self._rows: Cursor | None = None
 
     def _next(self, most: int) -> Chunk | None:

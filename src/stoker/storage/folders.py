@@ -59,7 +59,8 @@ class Folder(NamedTuple):
             from stoker.storage.remote import loop
 
             parts = self._inside(name)
-            return loop.wait(loop.submit(self.access.store(parts).put(parts, data)))
+            loop.wait(loop.submit(self.access.store(parts).put(parts, data)))
+            return
         try:
             with replacing([os.path.join(self.name, name)], durable=False) as (draft,), open(draft, "wb") as file:
                 file.write(data)

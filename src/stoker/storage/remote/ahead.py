@@ -111,9 +111,8 @@ class ReadAhead(Fetcher):
 
     def _piece(self, url: Url, offset: int) -> _Piece | None:
         """With its data, unless there is no room for them."""
-        piece = self._latest
-        if piece and piece.start <= offset < piece.stop and piece.url is url:
-            return piece
+        if (latest := self._latest) and latest.start <= offset < latest.stop and latest.url is url:
+            return latest
         place = bisect.bisect_right(self._starts, offset) - 1
         if place < 0 or offset >= (piece := self._splits[0][place]).stop or piece.url is not url:
             return None

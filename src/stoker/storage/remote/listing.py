@@ -17,7 +17,7 @@ _WILDCARD = re.compile(r"[*?\[]")
 def match_all(patterns: list[Parts], access: Access, is_data: Callable[[str], bool]) -> list[list[Url]]:
     """What each pattern matches, sorted. All are looked up at once, since a brace range can name thousands."""
     work = [(access.store(parts), parts) for parts in patterns]
-    matches = loop.raising(loop.wait(loop.submit(loop.each(work, lambda pair: _match(*pair, is_data)))))
+    matches = loop.raising(loop.wait(loop.submit(loop.each(work, lambda pair: _match(pair[0], pair[1], is_data)))))
     return [
         [Url(parts._replace(path=path), access, stamp) for path, stamp in found]
         for parts, found in zip(patterns, matches, strict=True)

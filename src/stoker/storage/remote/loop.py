@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 
 from stoker.errors import StorageError
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 Check = Callable[[], None]  # raises to give up a wait
 
 MOST_REQUESTS = 96  # at once, in this process. Each holds a socket.

@@ -33,8 +33,12 @@ _CONNECTION_STRING = {
     "SharedAccessSignature": "sas_key",
     "BlobEndpoint": "endpoint",
 }
-_AWS_SOURCES = ("ACCESS_KEY_ID", "WEB_IDENTITY_TOKEN_FILE", "CONTAINER_CREDENTIALS_RELATIVE_URI")
-_AWS_SOURCES += ("CONTAINER_CREDENTIALS_FULL_URI",)
+_AWS_SOURCES = (
+    "ACCESS_KEY_ID",
+    "WEB_IDENTITY_TOKEN_FILE",
+    "CONTAINER_CREDENTIALS_RELATIVE_URI",
+    "CONTAINER_CREDENTIALS_FULL_URI",
+)
 
 
 def arguments(service: str, parts: Parts, options: Mapping[str, Any]) -> Config:
