@@ -119,13 +119,13 @@ def test_a_loaded_state_shortens_only_the_first_epoch():
 
 def test_padded_batches_may_widen_late_and_inputs_may_be_a_dict():
     def make(n):
-        return {"tokens": np.ones(2 if n < 20 else n, "float32"), "extra": np.float32([n]), "name": str(n), "y": 0.0}
+        return {"tokens": np.ones(2 if n < 21 else 5, "float32"), "extra": np.float32([n]), "name": str(n), "y": 0.0}
 
     inputs = {"tokens": keras.Input((None,), name="tokens"), "extra": keras.Input((1,), name="extra")}
     model = keras.Model(inputs, ops.sum(inputs["tokens"], axis=1, keepdims=True) + inputs["extra"])
     model.compile("sgd", "mae")
     data = stoker.from_generator(lambda: map(make, range(ROWS))).padded_batch(2).to_keras(["tokens", "extra"], "y")
-    expected = [n + (2 if n < 20 else n) for n in range(ROWS)]
+    expected = [n + (2 if n < 21 else 5) for n in range(ROWS)]
     assert model.predict(data, verbose=0).ravel().tolist() == expected
     assert model.evaluate(data, verbose=0) == pytest.approx(np.mean(expected))
 
@@ -137,6 +137,13 @@ def test_padding_weighs_nothing_and_classes_weigh_what_they_are_given():
     odd = rows().batch(4).to_keras("id", lambda batch: batch["id"] % 2)
     _, history = fitted(odd, model, class_weight={0: 1, 1: 0})
     assert history["mae"] == pytest.approx([np.mean(range(0, ROWS, 2))])
+
+
+@pytest.mark.skipif(keras.backend.backend() == "tensorflow", reason="to_device is for torch and JAX")
+def test_batches_may_be_on_the_device_already():
+    device = "cpu" if keras.backend.backend() == "torch" else pytest.importorskip("jax").devices()[0]
+    train = rows().shuffle().batch(4, mask=True).to_device(device)
+    assert fitted(train.to_keras("id", "zero"), epochs=2)[0] == planned(rows().shuffle().batch(4), 2)
 
 
 def test_mistakes_are_errors():

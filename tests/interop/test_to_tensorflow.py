@@ -55,6 +55,7 @@ def late_and_long():
         (late_and_long, [None, 3]),
         (lambda: stoker.range(99).map(lambda n: np.ones((2, 1 + n % 4, 3))).padded_batch(4), [None, None, None, 3]),
         (lambda: stoker.range(400).map(lambda n: np.ones(1 + n // 398)).batch(2), [None, None]),
+        (lambda: stoker.from_arrays(np.ones((99, 2))).batch(4, True).to_device("cpu"), [4, 2]),
         (lambda: stoker.from_arrays(np.ones((9, 2))).shuffle(), [2]),
         (lambda: stoker.from_arrays(np.ones((9, 2))).batch(4, drop_remainder=True), [4, 2]),
     ],

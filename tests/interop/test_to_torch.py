@@ -12,6 +12,7 @@ from processes import run_script
 from torch.utils.data import DataLoader, IterableDataset
 
 import stoker
+from stoker import transforms
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:This DataLoader will create"),
@@ -85,6 +86,14 @@ PIPELINES = {
     "even drop": lambda: stoker.range(23).shuffle().distribute(0, 2, even="drop").random_map(jitter).batch(4),
     "even pad": lambda: stoker.range(23).shuffle().distribute(1, 2, even="pad").batch(4),
     "cached": lambda: stoker.from_generator(numbers).cache().shuffle().batch(4),
+    "on a device": lambda: stoker.range(23).shuffle().batch(4).to_device("cpu").take(5),
+    "transformed": lambda: (
+        stoker.from_arrays(np.arange(9 * 48, dtype=np.uint8).reshape(9, 4, 4, 3))
+        .shuffle()
+        .map(transforms.RandomResizedCrop(2))
+        .batch(2)
+        .map(transforms.RandomFlip())
+    ),
     "one batch": lambda: stoker.range(23).shuffle().batch(32),
 }
 

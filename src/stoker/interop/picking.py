@@ -19,7 +19,7 @@ from stoker.runtime import nests
 class Picker:
     def __init__(self, node: Node, x: Any, y: Any) -> None:
         self._x, self._y, self._masked = x, y, has_mask(node)
-        while isinstance(node, Apply) and not isinstance(node.step, Map):
+        while node.is_last or node.picks_positions or (isinstance(node, Apply) and not isinstance(node.step, Map)):
             node = node.parent
         if x is None and isinstance(node, Batch | Bucket) and node.collate.lengths:
             raise PipelineError(

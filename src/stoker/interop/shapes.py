@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from itertools import islice
@@ -10,14 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stoker.errors import DataError, PipelineError
-from stoker.loader.loader import Loader, length_of
+from stoker.loader.loader import length_of, one_pass
 from stoker.operators.bucket import Bucket
 from stoker.operators.collate import as_array
 from stoker.operators.distribute import Distribute
 from stoker.operators.group import Batch
 from stoker.operators.in_memory import FromArrays
 from stoker.operators.order import Slice
-from stoker.plan.node import Node, rewritten
+from stoker.plan.node import Epochs, Node, rewritten
 from stoker.runtime import nests
 from stoker.runtime.ragged import Array, RaggedArray
 from stoker.runtime.run import Settings
@@ -76,13 +77,14 @@ def _sample(node: Node, count: int) -> list[Any]:
     """Spread over the data where that is cheap, since data are often sorted by size."""
     if node.seekable and not node.endless and (length := length_of(node) or 0) > count:
         step = (length - 1) // (count - 1)
-        node = Slice((node,), "sample", (length - 1) % step, None, step)
-    with Loader(node, Settings(executor="inline")) as loader:
-        return list(islice(loader, 2 * count if node.seekable else count))
+        spread = Slice((node,), "sample", (length - 1) % step, None, step)
+        node = node.followed_by(spread) if node.is_last else spread
+    with contextlib.closing(one_pass(node, Settings(executor="inline"), Epochs())) as elements:
+        return list(islice(elements, 2 * count if node.seekable else count))
 
 
 def _first_axis_varies(node: Node) -> bool:
-    while node.picks_positions:
+    while node.picks_positions or node.is_last:
         node = node.parent
     whole = isinstance(node, Batch) and node.drop_remainder and node.collate.function is None
     return not (whole or isinstance(node, FromArrays))

@@ -56,9 +56,9 @@ def refuse_votes(root: Node) -> None:
 
 
 def share_of(root: Node, worker: int, workers: int, size: int) -> Node | None:
-    """None where each worker would have to repeat the others' work, or a function must see every element."""
+    """None where each worker would have to repeat the others' work or hold a device, or a function must see all."""
     root = rewritten(split_between_ranks(root), _cut)
-    if not root.seekable or any(node.inline or isinstance(node, Cache) for node in root.walk()):
+    if root.is_last or not root.seekable or any(node.inline or isinstance(node, Cache) for node in root.walk()):
         return None
     return _push(root, Turns((), worker, workers, size))
 
