@@ -12,6 +12,8 @@ file(GLOB sources CONFIGURE_DEPENDS native/*.cpp native/bindings/*.cpp)
 nanobind_add_module(_native NOMINSIZE ${sources})
 target_include_directories(_native PRIVATE native)
 target_compile_options(_native PRIVATE -Wall -Wextra)
+# Distances must round as NumPy's do, on every CPU.
+set_source_files_properties(native/centres.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
 
 install(TARGETS _native LIBRARY DESTINATION stoker)

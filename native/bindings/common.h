@@ -87,6 +87,7 @@ void bind_process(nb::module_& module);
 void bind_threads(nb::module_& module);
 void bind_weigh(nb::module_& module);
 void bind_memory(nb::module_& module);
+void bind_kmeans(nb::module_& module);
 void bind_meshes(nb::module_& module);
 void bind_order(nb::module_& module);
 void bind_tfrecord(nb::module_& module);
