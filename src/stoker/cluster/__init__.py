@@ -1,0 +1,5 @@
+"""Clusters data that need not fit in memory."""
+
+from stoker.cluster.kmeans import KMeans
+
+__all__ = ["KMeans"]
