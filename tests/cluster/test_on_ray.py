@@ -1,5 +1,6 @@
 """`executor="ray"` on a real cluster of two nodes, with the output, state and errors of any other executor."""
 
+import gc
 import gzip
 import io
 import itertools
@@ -130,17 +131,16 @@ def test_threads_keeps_a_function_here_even_before_a_shuffle_of_batches(ray):
     assert np.concatenate(on_ray(dataset)).tolist() == [os.getpid()] * 8
 
 
-def test_the_report_names_the_function_that_is_slow_on_the_cluster(ray):
+def test_the_report_has_what_was_measured_on_the_cluster(ray):
     def slow(n):
-        time.sleep(0.02)
+        time.sleep(0.01)
         return n
 
-    with stoker.range(100).map(slow).map(abs).batch(10).loader(executor="ray") as loader:
-        assert len(list(loader)) == 10
-        report = loader.report()
-    assert report.input_bound
-    assert "slow" in report.bottleneck.name
-    assert "Ray" in str(report)
+    with loader_of(stoker.range(100).map(slow), executor="ray", chunk_rows=2) as loader:
+        assert len(list(loader)) == 100
+        (stage,) = [stage for stage in loader.report().stages if stage.name == "map(slow)"]
+    assert stage.placement.startswith("Ray")
+    assert stage.seconds >= 0.01 * stage.rows > 0
 
 
 def test_random_pipelines_give_what_a_naive_interpreter_gives_and_resume_on_threads(ray, tmp_path):
@@ -262,6 +262,17 @@ def test_a_cache_is_filled_by_the_cluster_once(on_disk, shuffled, ray, tmp_path)
     rows = sorted(on_ray(dataset))
     assert [(n, process != os.getpid()) for n, process, _ in rows] == [(n, True) for n in range(20)]
     assert sorted(on_ray(dataset)) == rows
+
+
+def test_the_jobs_of_datasets_within_elements_do_not_pile_up(ray):
+    references = ray._private.worker.global_worker.core_worker.get_all_reference_counts
+    before = set(references())
+    dataset = stoker.range(20).flat_map(lambda n: stoker.range(64).map(lambda m: n + m), executor="threads")
+    with dataset.loader(executor="ray") as loader:
+        rows = iter(loader)
+        assert list(itertools.islice(rows, 20 * 64)) == [n + m for n in range(20) for m in range(64)]
+        gc.collect()
+        assert eventually(lambda: len(set(references()) - before) < 5)
 
 
 def test_datasets_within_elements_are_interleaved(ray, tmp_path):

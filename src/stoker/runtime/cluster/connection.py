@@ -21,7 +21,7 @@ from stoker.runtime.lifetime import Lifetime, Stopped
 from stoker.runtime.workers.process import Died, variables
 from stoker.runtime.workers.remote import ATTEMPTS
 
-_TICK_SECONDS = 0.05
+_TICK_SECONDS = 0.1
 _GRACE_SECONDS = 1.0  # for a cancelled task to end by itself, which saves its worker
 _LOOK_SECONDS = 1.0
 _CONNECTING_SECONDS = 10.0
@@ -159,7 +159,7 @@ class Cluster:
                 if (now := monotonic()) > looked + _LOOK_SECONDS:
                     looked, idle_since = now, max(idle_since, self._answered) if self._is_full(first) else now
                     self._complain(name, now - idle_since)
-            self._answered, seconds = monotonic(), 4 * _TICK_SECONDS
+            self._answered, seconds = monotonic(), 2 * _TICK_SECONDS
             while True:  # Each time-out starts the transfer again, so they grow.
                 with contextlib.suppress(self._ray.exceptions.GetTimeoutError):
                     return self.ray.get(reference, timeout=seconds)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import weakref
 from typing import Any
 
 import stoker
@@ -20,7 +22,11 @@ from stoker.runtime.workers.remote import outcome, request
 from stoker.runtime.workers.worker import Done, allocator
 
 _HERE = 'or pass executor="threads" to that operator, which keeps it on this host'
-_live: dict[object, bytes] = {}  # the names of the jobs of open passes. Workers forget all others.
+_stored: dict[Lifetime, tuple[bytes, Any]] = {}  # the name and reference of each job in use. Workers forget all others.
+
+
+def _release(use: Lifetime) -> None:
+    _stored.pop(use, None)
 
 
 class OnRay:
@@ -37,9 +43,11 @@ class OnRay:
                 f"{name} cannot run on Ray, since it cannot be pickled ({type(error).__name__}: {error}). Have it "
                 f"open files and connections when it is first called, {_HERE}."
             ) from None
-        self._stored = self.cluster.ray.put(wrapped(self._job.parts))
-        _live[self] = self._job.name
-        self.lifetime.on_stop(self._release)
+        # It ends with the pass, or sooner with this object: each dataset within an element has one of its own.
+        self._use = use = Lifetime(self.lifetime)
+        _stored[use] = self._job.name, self.cluster.ray.put(wrapped(self._job.parts))
+        use.on_stop(functools.partial(_release, use))
+        weakref.finalize(self, use.stop)
         try:
             self._checked(self.cluster.call(self._arguments(None), name, lifetime, first=True))
         except Died as death:
@@ -48,13 +56,10 @@ class OnRay:
                 f"imported on the nodes, {_HERE}."
             ) from None
 
-    def _release(self) -> None:
-        _live.pop(self, None)
-        self._stored = None
-
     def _arguments(self, parts: list[Any] | None, *references: Any) -> list[Any]:
-        stored, live = self._stored, list(_live.copy().values())
-        self.lifetime.check()
+        jobs = _stored.copy()
+        self._use.check()
+        live, stored = [name for name, _ in jobs.values()], jobs[self._use][1]
         return [stoker.__version__, self._job.name, live, stored, parts and wrapped(parts), *references]
 
     def run(self, chunk: Chunk, context: Context) -> Done:
