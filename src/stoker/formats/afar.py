@@ -44,7 +44,7 @@ class _Request(NamedTuple):
 class _Stretch(NamedTuple):
     size: int
     trail: Trail | None
-    more: bool
+    more: bool  # rows may follow
     failure: Failure | None  # what the cursor raised after these rows
 
 
@@ -67,11 +67,10 @@ class _Reading:
         chunks, rows, size, more, failure = list[Chunk](), 0, 0, False, None
         try:
             cursor = next(self.source.open_route(Route([(split, state)], 1, strided, most_bytes), scope))
-            while chunk := cursor.read(_STEP_ROWS):
-                if more := size >= most_bytes or rows >= (_MOST_ROWS if self.source.seeks else _WHOLE_ROWS):
-                    break
+            while not more and (chunk := cursor.read(_STEP_ROWS)):
                 chunks.append(chunk)
                 rows, size = rows + len(chunk), size + chunk.nbytes()
+                more = size >= most_bytes or rows >= (_MOST_ROWS if self.source.seeks else _WHOLE_ROWS)
         except Exception as error:
             failure = Failure(error)
         finally:

@@ -106,11 +106,12 @@ class RecordIndex:
         self._mending = threading.Lock()
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name not in ("_native", "_mending")}
+        return vars(self) | dict.fromkeys(("_native", "_mending", "_scans", "_job"))
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         self._native, self._mending = _native.Index(self._entries), threading.Lock()
+        self._scans = threading.Semaphore(_SCANS_AT_ONCE)
 
     def locate(self, tags: Array) -> Spans:
         """Turns positions into source ids, in place, and returns where those records lie."""
