@@ -22,6 +22,7 @@ class Scanlines {
   // Skipped rows are still unpacked, which finds damage, but are not turned into pixels.
   void skip_to(int64_t y) {
     if (skips_ && y > next_) next_ += session_.call(library_.skip_rows, unsigned(y - next_));
+    row(y);  // The library loses its place if it skips twice with no read between.
   }
 
   const uint8_t* row(int64_t y) {
@@ -110,7 +111,6 @@ void decode_jpeg(const JpegLibrary& library, Bytes file, const Geometry& geometr
   // Damage within the crop often shows only at the end of the file, and whether a file fails must not depend on a draw.
   // Asked to skip the last row too, the library would not look at any.
   lines.skip_to(height - 1);
-  lines.row(height - 1);
   session.call(library.finish);
   if (!to_rgb) throw JpegFault{false, "it is sound, but the library cannot turn it into RGB"};
 }

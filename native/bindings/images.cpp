@@ -1,4 +1,4 @@
-// Resizing, and the one call that turns a chunk of JPEG files into a batch.
+// Reading small files in bulk, resizing, and the one call that turns a chunk of JPEG files into a batch.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -8,6 +8,7 @@
 
 #include "common.h"
 #include "jpeg.h"
+#include "open_file.h"
 
 namespace stoker {
 namespace {
@@ -100,6 +101,29 @@ Faults decode_jpegs(const JpegLibrary& library, nb::list files, nb::handle geome
   return faults;
 }
 
+// The bytes of each file, or None where it cannot be read as it was listed.
+nb::list read_whole_files(const std::vector<std::tuple<nb::bytes, int64_t, int64_t>>& listed) {
+  std::vector<File> files;
+  std::vector<uint8_t*> places;
+  nb::list contents;
+  for (const auto& [path, size, modified_ns] : listed) {
+    files.push_back({{path.c_str(), path.size()}, size, modified_ns});
+    const nb::object content = nb::steal(PyBytes_FromStringAndSize(nullptr, size));
+    if (!content.is_valid()) throw nb::python_error();
+    places.push_back(reinterpret_cast<uint8_t*>(PyBytes_AS_STRING(content.ptr())));
+    contents.append(content);
+  }
+  std::vector<size_t> failed;
+  without_gil([&] {
+    OpenFile open;
+    for (size_t i = 0; i < files.size(); ++i) {
+      if (open.use(files[i]) || open.read(places[i], files[i].size, 0)) failed.push_back(i);
+    }
+  });
+  for (size_t i : failed) contents[i] = nb::none();
+  return contents;
+}
+
 }  // namespace
 
 void bind_images(nb::module_& module) {
@@ -110,6 +134,7 @@ void bind_images(nb::module_& module) {
     for (const ResizeKernel& kernel : resize_kernels()) names.push_back(kernel.name);
     return names;
   });
+  module.def("read_whole_files", read_whole_files);
   module.def("jpeg_size", jpeg_size);
   nb::class_<JpegLibrary>(module, "JpegLibrary").def("__init__", find_library).def("decode", decode_jpegs);
 }

@@ -8,7 +8,7 @@ import functools
 from stoker.plan.cluster import send_to_cluster
 from stoker.plan.node import Hints, Node, rewritten
 from stoker.plan.positions import by_position
-from stoker.plan.stage import Stage
+from stoker.plan.stage import Apply, Stage
 from stoker.plan.step import Overrides, Work
 
 _NO_HINTS = Hints()
@@ -21,7 +21,8 @@ def plan(root: Node, executor: str | None = None) -> Node:
 
 def _run_passes(root: Node, executor: str | None) -> Node:
     send = functools.partial(send_to_cluster, everything=executor == "ray")
-    for rewrite in (split_between_ranks, pick_rows_first, pass_hints_on, lower, fuse, send, place, prefetch):
+    passes = split_between_ranks, pick_rows_first, join_steps, pass_hints_on, lower, fuse, send, place, prefetch
+    for rewrite in passes:
         root = rewrite(root)
     return root
 
@@ -47,6 +48,19 @@ def _sink(node: Node) -> Node:
     return node
 
 
+def join_steps(node: Node) -> Node:
+    """Lets a step take over work from the one after it, or from its source, as decoding takes over a crop."""
+    return rewritten(node, _join)
+
+
+def _join(node: Node) -> Node:
+    if not isinstance(node, Apply):
+        return node
+    if isinstance(before := node.parent, Apply) and (step := before.step.joined(node.step)):
+        return Apply(before.parents, step)
+    return node.over(node.step.narrowed(node.parent))
+
+
 def pass_hints_on(node: Node, hints: Hints = _NO_HINTS) -> Node:
     """Tells each node what comes after it: a batch, a shuffle that wants files mixed, or ignore_errors."""
     node, hints = node.hinted(hints)
@@ -58,7 +72,10 @@ def lower(node: Node, hints: Hints = _NO_HINTS) -> Node:
     if node.gathers:
         return by_position(node, hints.batch_size)
     passed = Hints(node.hinted(hints)[1].batch_size)
-    return node.over(*(lower(parent, passed) for parent in node.parents)).lowered(hints.batch_size)
+    node = node.over(*(lower(parent, passed) for parent in node.parents))
+    if isinstance(node, Apply) and (step := node.step.filling(hints.batch_size)):
+        return Stage(node.parents, (step,), step.overrides, hints.batch_size)
+    return node.lowered(hints.batch_size)
 
 
 def fuse(node: Node) -> Node:

@@ -7,6 +7,7 @@ import enum
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from stoker.errors import DataError
 from stoker.plan.node import Epochs, Node
 from stoker.runtime.chunk import ORDINAL, PADDING, SPLIT, Chunk
 from stoker.runtime.frozen import frozen
@@ -72,6 +73,26 @@ class Step:
     def epochs(self) -> Epochs | None:
         return None
 
+    def joined(self, following: Step) -> Step | None:
+        """One step that gives what this and the next do, for less work."""
+        return None
+
+    def narrowed(self, parent: Node) -> Node:
+        """Its input, relieved of work that this step does better itself."""
+        return parent
+
+    def filling(self, batch_size: int) -> Step | None:
+        """This step as one that makes columns, if it can, for chunks that are whole batches of this size."""
+        return None
+
+
+class Unplaced(DataError):
+    """Damage that a step has found in a row. It becomes a `DataError` that says where the row came from."""
+
+
+class FileName(str):
+    """From `Node.describe`, for an element that is one whole file."""
+
 
 @frozen
 class Steps:
@@ -106,4 +127,7 @@ def name_failures(source: Node, chunk: Chunk) -> None:
         if failure.stage and not failure.element:
             split, ordinal = chunk.tags.item(row, SPLIT), chunk.tags.item(row, ORDINAL)
             element = "padding" if split == PADDING else source.describe(split, ordinal)
-            chunk.failures[row] = dataclasses.replace(failure, element=element)
+            error = failure.error
+            if isinstance(error, Unplaced):
+                error = DataError(f"{element}: {error}", str(element) if isinstance(element, FileName) else None)
+            chunk.failures[row] = dataclasses.replace(failure, error=error, element=str(element))

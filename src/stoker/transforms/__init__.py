@@ -1,6 +1,7 @@
 """Transforms of images and labels, to pass to `map`."""
 
 from stoker.transforms.color import ColorJitter
+from stoker.transforms.decode import DecodeImage
 from stoker.transforms.mixing import CutMix, MixUp
 from stoker.transforms.spatial import CenterCrop, RandomFlip, RandomResizedCrop, Resize
 from stoker.transforms.values import Cast, ChannelsFirst, Normalize, OneHot
@@ -11,6 +12,7 @@ __all__ = [
     "ChannelsFirst",
     "ColorJitter",
     "CutMix",
+    "DecodeImage",
     "MixUp",
     "Normalize",
     "OneHot",

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from stoker.errors import DataError
 from stoker.extras import need
+from stoker.formats.loading import kinds
 from stoker.formats.loading.limits import Allowance, damaged
 from stoker.runtime.ragged import Array
 
@@ -18,31 +20,63 @@ _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "TIFF", "WEBP", "JPEG2000", "AVI
 _CONVERSIONS = {"CMYK": "RGB", "YCbCr": "RGB", "LAB": "RGB", "RGBX": "RGB", "RGBa": "RGBA", "PA": "RGBA"}
 _SUBFILE_TYPE, _IS_THUMBNAIL = 254, 1
 
+KIND = next(kind for kind in kinds.KINDS if kind.name == "image")
+EXTENSIONS = tuple(KIND.extensions.split())
+
+
+def pillow() -> Any:
+    return need("PIL.Image", "images", "Reading an image")
+
 
 def decode_image(data: bytes, name: str) -> Array:
-    pillow = need("PIL.Image", "images", "Reading an image")
+    return _decoded(data, name, lambda image: _pixels(image, name, Allowance(name, len(data))))
+
+
+def decode_rgb(data: bytes, name: str, check_size: Callable[[int, int], None]) -> Array:
+    """The first page or frame. `check_size` sees its height and width before any pixel is decoded."""
+    return _decoded(data, name, as_rgb, check_size)
+
+
+def as_rgb(image: Any) -> Array:
+    """What `convert("RGB")` gives, without its warning that a palette's transparency is dropped."""
+    image.load()
+    if image.mode == "P" and "transparency" in image.info:
+        image = image.convert("RGBA")
+    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _decoded(
+    data: bytes, name: str, pixels: Callable[[Any], Array], check_size: Callable[[int, int], None] | None = None
+) -> Array:
+    library = pillow()
     try:
-        with _open(pillow, data) as image:
+        with _open(library, data) as image:
+            if check_size:
+                check_size(image.height, image.width)
             if image.format != "PNG":
-                return _pixels(image, name, Allowance(name, len(data)))
+                return pixels(image)
             image.verify()  # Decoding skips the checksums of the pixels, and verifying uses the image up.
-        with _open(pillow, data) as image:
-            return _pixels(image, name, Allowance(name, len(data)))
-    except (pillow.DecompressionBombError, pillow.DecompressionBombWarning) as error:
+        with _open(library, data) as image:
+            return pixels(image)
+    except (library.DecompressionBombError, library.DecompressionBombWarning) as error:
         what = f"it has too many pixels. {error} If the file is sound, raise PIL.Image.MAX_IMAGE_PIXELS."
         raise damaged(name, what) from None
-    except pillow.UnidentifiedImageError:
+    except library.UnidentifiedImageError:
         what = f"it starts with {data[:16]!r}, and has no sound header of {', '.join(_FORMATS)}"
         raise damaged(name, f"{what}. Copy or download the file again.", 0) from None
     except DataError:
         raise
     except (OSError, SyntaxError, ValueError, EOFError) as error:
-        raise damaged(name, f"the image is damaged ({error}). Copy or download the file again.") from error
+        raise broken(name, error) from error
 
 
-def _open(pillow: Any, data: bytes) -> Any:
-    pillow.init()
-    return pillow.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in pillow.OPEN])
+def broken(name: str, why: object) -> DataError:
+    return damaged(name, f"the image is damaged ({why}). Copy or download the file again.")
+
+
+def _open(library: Any, data: bytes) -> Any:
+    library.init()
+    return library.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in library.OPEN])
 
 
 def _pixels(image: Any, name: str, allowance: Allowance) -> Array:

@@ -1,0 +1,81 @@
+"""The node of `read_image_folder`: each element is the bytes of one file, and the number of its class."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import zlib
+
+from stoker import _native
+from stoker.errors import StorageError
+from stoker.operators.calling import failure_for
+from stoker.operators.in_memory import Table
+from stoker.plan.node import Node
+from stoker.plan.step import FileName
+from stoker.runtime.chunk import ORDINAL, Chunk, Rows
+from stoker.runtime.frozen import frozen
+from stoker.runtime.ragged import Array
+from stoker.runtime.run import Context
+from stoker.storage.files import Files
+
+_ROW_BYTES = 300  # beside the file
+
+
+@frozen
+class ImageFolder(Table):
+    files: Files
+    labels: Array
+    classes: tuple[str, ...]
+    root_length: int  # of the part that all the paths share
+
+    def label(self) -> str:
+        return f"read_image_folder({self.count} images of {len(self.classes)} classes)"
+
+    def signature(self, rows_pinned: bool) -> str | None:
+        return self._signature
+
+    @functools.cached_property
+    def _signature(self) -> str:
+        """Names and labels decide which element is where, so a state outlasts a move and the mending of a file."""
+        names = os.fsencode("\0".join(path[self.root_length :] for path in self.files.paths))
+        return f"read_image_folder({self.count} images, names {zlib.crc32(names + self.labels.tobytes()):08x})"
+
+    def describe(self, split: int, ordinal: int) -> str:
+        return FileName(self.files.paths[ordinal])
+
+    @property
+    def reads_data(self) -> bool:
+        return True
+
+    @property
+    def reads_files(self) -> bool:
+        return True
+
+    def pinned(self) -> Node:
+        files = self.files.current()
+        return self if files is self.files else dataclasses.replace(self, files=files)
+
+    def gather(self, tags: Array, context: Context) -> Chunk:
+        files, numbers = self.files, tags[:, ORDINAL].tolist()
+        contents: list[bytes | StorageError | None] = [None] * len(numbers)
+        if not files.remote:
+            listed = [(os.fsencode(files.paths[number]), *files.versions[number][:2]) for number in numbers]
+            contents = [*_native.read_whole_files(listed)]
+        if unread := [row for row, content in enumerate(contents) if content is None]:
+            fetched = files.each(_read, [numbers[row] for row in unread], context.lifetime.check)
+            for row, content in zip(unread, fetched, strict=True):
+                contents[row] = content
+        failures = {
+            row: failure_for(error, "") for row, error in enumerate(contents) if isinstance(error, StorageError)
+        }
+        labels = self.labels[numbers].tolist()
+        rows = [{"image": content, "label": label} for content, label in zip(contents, labels, strict=True)]
+        return Chunk(Rows(rows, sum(files.versions[number].size + _ROW_BYTES for number in numbers)), tags, failures)
+
+
+def _read(files: Files, number: int) -> bytes | StorageError:
+    try:
+        return files.read(number, 0, files.versions[number].size)
+    except StorageError as error:
+        return error

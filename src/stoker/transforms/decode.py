@@ -1,0 +1,142 @@
+"""`DecodeImage`: encoded images to RGB, with libjpeg-turbo where that applies and otherwise with Pillow."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from stoker import _native
+from stoker.errors import DataError, StokerError, whole_number
+from stoker.formats.loading import images, kinds
+from stoker.plan.node import Node
+from stoker.plan.step import Overrides, Step, Unplaced
+from stoker.runtime.ragged import Array
+from stoker.transforms import arrays, fields, kernels, turbo
+from stoker.transforms.base import Transform
+from stoker.transforms.fields import Key, Path
+from stoker.transforms.kernels import Axis
+
+_NAME = "DecodeImage"
+
+
+def encoded(value: Any) -> bytes | None:
+    """The bytes of one file, in any of the forms that sources give them in."""
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype == np.uint8:
+        return value.tobytes()
+    if isinstance(value, np.ndarray) and value.dtype == object and value.shape == (1,):  # a feature as it is stored
+        return value[0] if isinstance(value[0], bytes) else None
+    return None
+
+
+def _fit(value: Any) -> int:
+    if arrays.axes(value) > 1:
+        return 2
+    data = encoded(value[0] if _is_batch(value) and len(value) else value)
+    return 0 if data is None else 3 if kinds.choose(data, None) is images.KIND else int(not arrays.axes(value))
+
+
+def _is_batch(value: Any) -> bool:
+    stored = isinstance(value, np.ndarray) and value.dtype == object and value.shape[1:] == (1,)
+    return stored or isinstance(value, list) or arrays.is_loose(value)
+
+
+ENCODED = fields.Role("image", (*fields.IMAGE.names, "image/encoded", *images.EXTENSIONS), _fit)
+
+
+class DecodeImage(Transform):
+    """Decodes JPEG, PNG, WebP and more to RGB uint8 of shape `(height, width, 3)`, as Pillow's `convert("RGB")` does.
+
+    An image that is decoded already is only made RGB. One with more pixels than `max_pixels`, or than
+    `PIL.Image.MAX_IMAGE_PIXELS`, is refused before it is decoded.
+    """
+
+    host_only = "it decodes files, which takes the host's codecs"
+
+    def __init__(self, *, key: Key | None = None, max_pixels: int | None = None) -> None:
+        super().__init__(key)
+        self.max_pixels = None if max_pixels is None else whole_number("max_pixels", max_pixels, 1)
+        images.pillow()
+
+    def path(self, element: Any) -> Path:
+        return fields.locate(element, self.key, ENCODED, self.name)
+
+    def step(self, parent: Node, given: Overrides) -> Step:
+        from stoker.transforms.fusion import Decoding
+        from stoker.transforms.step import TransformStep
+
+        return Decoding(**vars(TransformStep.after(parent, self, given)))
+
+    def count(self, element: Any, after_batch: bool = False) -> int | None:
+        value = fields.get(element, self.path(element))
+        if not after_batch and encoded(value) is not None:
+            return None
+        return len(value) if _is_batch(value) else arrays.count_images(value, after_batch)
+
+    def sample(self, element: Any, draws: Array) -> Any:
+        path = self.path(element)
+        return fields.put(element, path, self._decoded(fields.get(element, path)))
+
+    def batch(self, element: Any, draws: Array) -> Any:
+        path = self.path(element)
+        decoded = []
+        for number, value in enumerate(fields.get(element, path)):
+            try:
+                decoded.append(self._decoded(value))
+            except Unplaced as error:
+                raise Unplaced(f"row {number} of the batch: {error}") from None
+        return fields.put(element, path, arrays.gathered(decoded))
+
+    def check_size(self, height: int, width: int) -> None:
+        limits = {"max_pixels": self.max_pixels, "PIL.Image.MAX_IMAGE_PIXELS": images.pillow().MAX_IMAGE_PIXELS}
+        for setting, limit in limits.items():
+            if limit and height * width > limit:
+                raise Unplaced(
+                    f"the image has {width:,} x {height:,} pixels, which is more than the limit of {limit:,}. "
+                    f"If the file is sound, raise {setting}."
+                )
+
+    def _decoded(self, value: Any) -> Array:
+        try:
+            data = encoded(value)
+            return _as_rgb(value) if data is None else self._pixels(data)
+        except DataError as error:
+            raise Unplaced(str(error).removeprefix(_NAME).lstrip(":, ")) from None
+        except (StokerError, MemoryError):
+            raise
+        except Exception as error:  # Pillow raises almost any type for damaged input.
+            raise Unplaced(f"it is not a sound image ({type(error).__name__}: {error}).") from error
+
+    def _pixels(self, data: bytes) -> Array:
+        library, size = turbo.codec().library, _native.jpeg_size(data)
+        if library and size:
+            self.check_size(*size)
+            pixels = np.empty((*size, 3), np.uint8)
+            faults = library.decode(
+                [data], kernels.table([(Axis.whole(size[0]), Axis.whole(size[1]))]), False, [pixels]
+            )
+            if not faults:
+                return pixels
+            if faults[0][1]:
+                raise images.broken(_NAME, faults[0][2])
+        return images.decode_rgb(data, _NAME, self.check_size)
+
+
+def _as_rgb(value: Any) -> Array:
+    if arrays.is_pillow(value):
+        return images.as_rgb(value)
+    if isinstance(value, str):
+        raise DataError(f"DecodeImage needs a file's bytes, but was given the text {value[:80]!r}. Use read_files.")
+    if not isinstance(value, np.ndarray):
+        raise DataError(f"DecodeImage needs a file's bytes, but was given {type(value).__name__}. Pick them with key=.")
+    if value.dtype.kind not in "biu" or value.ndim not in (2, 3) or value.shape[2:] > (4,) or not value.size:
+        raise DataError(
+            f"DecodeImage needs a file's bytes or an image of integers, but was given {value.dtype} of shape "
+            f"{value.shape}. Pick another field with key=."
+        )
+    levels = value.astype(np.int64) if value.dtype != np.uint8 else value
+    levels = np.atleast_3d(levels * 255 if value.dtype == np.bool_ else levels)
+    colours = levels[..., :3] if levels.shape[2] > 2 else levels[..., [0, 0, 0]]
+    return np.array(colours if value.dtype == np.uint8 else colours.clip(0, 255), np.uint8, order="C")
