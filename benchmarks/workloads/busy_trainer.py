@@ -15,7 +15,7 @@ from benchmarks.process import Process, process
 from benchmarks.report import rate_text, verdict
 from benchmarks.throughput import Throughput
 from benchmarks.trainer import Training, train
-from benchmarks.workloads import records
+from benchmarks.workloads import images, records
 
 _MOST_WAITING = 0.03
 _FEWEST_EPOCHS, _ROUND_SECONDS = 3, 3.0
@@ -107,3 +107,4 @@ def _text(training: Training) -> str:
 
 
 RECORDS = BusyTrainer("busy-trainer", records.RECORDS)
+IMAGES = BusyTrainer("busy-trainer-images", images.IMAGES)

@@ -1,0 +1,40 @@
+"""A folder of JPEG files like those of ImageNet: near 500 x 375, with detail at every scale."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.data import warmed, written
+
+_CLASSES, _SCENES, _SCENE_SIDE = 16, 16, 1024
+_SIZES = ((375, 500), (375, 500), (333, 500), (500, 375))
+
+
+class PhotoFiles:
+    def ready(self, root: Path, rows: int) -> list[str]:
+        """The files in order. The name of each one's folder is its label."""
+        return warmed(written(root / f"photos-{rows}", _write, rows).glob("*/*.jpg"))
+
+
+def _scene(rng: np.random.Generator) -> np.ndarray:
+    """As in photographs, the strength of detail falls with its frequency, and colour varies less than brightness."""
+    frequency = np.hypot(np.fft.fftfreq(_SCENE_SIDE)[:, None], np.fft.rfftfreq(_SCENE_SIDE)) + 1 / _SCENE_SIDE
+    noise = np.fft.rfft2(rng.standard_normal((4, _SCENE_SIDE, _SCENE_SIDE)))
+    fields = np.fft.irfft2(noise / frequency ** rng.uniform(1.15, 1.45))
+    fields /= fields.std(axis=(1, 2), keepdims=True)
+    return (128 + 50 * fields[0] + 20 * fields[1:]).transpose(1, 2, 0).clip(0, 255).astype(np.uint8)
+
+
+def _write(folder: Path, rows: int) -> None:
+    from PIL import Image
+
+    rng = np.random.default_rng(0)
+    scenes = [_scene(rng) for _ in range(min(_SCENES, rows))]
+    for index in range(rows):
+        height, width = _SIZES[rng.integers(len(_SIZES))]
+        top, left = rng.integers(_SCENE_SIDE - 500, size=2)
+        path = folder / f"{index % _CLASSES:02}" / f"{index:06}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(scenes[index % _SCENES][top : top + height, left : left + width]).save(path, quality=90)
