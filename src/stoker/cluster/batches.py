@@ -61,7 +61,7 @@ def is_one_batch(data: Any) -> bool:
     if isinstance(data, list | tuple):
         first = data[0] if data else None
         inner = first[0] if isinstance(first, list | tuple) and first else None
-        return not (isinstance(first, Mapping) or _dimensions(first) > 1 or _dimensions(inner) > 0)
+        return bool(data) and not (isinstance(first, Mapping) or _dimensions(first) > 1 or _dimensions(inner) > 0)
     return isinstance(data, Mapping) or hasattr(data, "__array__") or hasattr(data, "shape")
 
 

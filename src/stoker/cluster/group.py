@@ -19,7 +19,7 @@ class Group:
 
     def __init__(self, wanted: bool) -> None:
         self._torch: Any = sys.modules.get("torch")
-        self._dist: Any = sys.modules.get("torch.distributed")
+        self._dist: Any = getattr(self._torch, "distributed", None)
         joined = wanted and bool(self._dist) and self._dist.is_available() and self._dist.is_initialized()
         self.rank: int = self._dist.get_rank() if joined else 0
         self.size: int = self._dist.get_world_size() if joined else 1

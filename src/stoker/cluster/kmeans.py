@@ -137,7 +137,12 @@ class KMeans(Clusterer):
 
     def predict(self, data: Any, key: Any = None) -> Array:
         """The number of each row's nearest centre, as int32. Of equally near ones, the first."""
-        return self._labels(self._source(data, key), self._centres())[0]
+        return self._assign(data, key)[0]
+
+    def _assign(self, data: Any, key: Any) -> tuple[Array, float]:
+        """The labels and the inertia, from one pass."""
+        labels, loss = self._labels(self._source(data, key), self._centres())
+        return labels, self._in_metric(loss)
 
     def transform(self, data: Any, key: Any = None) -> Array:
         """The distance from each row to each centre: Euclidean and not squared, or 1 less the cosine."""

@@ -1,0 +1,89 @@
+"""`stoker kmeans`: clusters the rows of files, and writes the centres and the labels."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from stoker.cli.rows import Rows
+from stoker.cli.text import counted, printable
+from stoker.cluster import KMeans
+from stoker.errors import DataError, PipelineError, StorageError
+from stoker.runtime.ragged import Array
+from stoker.storage.atomic import replacing
+
+_OUTPUTS = ("model.npz", "centres.npy", "labels.npy", "eval-labels.npy")
+
+
+def kmeans(
+    files: Annotated[list[str], typer.Argument(help="TFRecord, .npy, HDF5, Parquet, CSV or JSON Lines files.")],
+    clusters: Annotated[int, typer.Option("--clusters", "-k", min=1, help="How many clusters.")],
+    key: Annotated[list[str] | None, typer.Option(help="A feature or column to cluster. Repeat it for more.")] = None,
+    dtype: Annotated[str, typer.Option(help="The type of the array in a bytes feature.")] = "float64",
+    held_out: Annotated[list[str] | None, typer.Option("--eval", help="Files to evaluate on. Quote a glob.")] = None,
+    out: Annotated[str, typer.Option("--out", "-o", help="The folder for the results.")] = "kmeans",
+    epochs: Annotated[int, typer.Option(min=1)] = 1,
+    max_steps: Annotated[int | None, typer.Option(min=1, help="Stop after this many batches.")] = None,
+    batch_size: Annotated[int, typer.Option(min=1)] = 1024,
+    full_batch: Annotated[bool, typer.Option("--full-batch", help="Move the centres once an epoch.")] = False,
+    metric: Annotated[str, typer.Option(help="euclidean or cosine.")] = "euclidean",
+    init: Annotated[str, typer.Option(help="k-means++ or random.")] = "k-means++",
+    tol: Annotated[float, typer.Option(min=0, help="Stop once the loss changes by less than this part.")] = 0,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+    device: Annotated[str | None, typer.Option(help="A torch device for the search, such as cuda.")] = None,
+) -> None:
+    """Cluster the rows of files, evaluate on others, and write the centres and the labels."""
+    training = Rows(files, key, dtype)
+    evaluation = Rows(held_out, key or training.keys, dtype) if held_out else None
+    if evaluation and evaluation.width != training.width:
+        raise DataError(f"The files to evaluate on have {evaluation.width} values in a row, not {training.width}.")
+    outputs = [os.path.join(out, name) for name in _OUTPUTS]
+    _require_room(out, outputs, training.paths + (evaluation.paths if evaluation else []))
+    print(f"Reading {printable(training.description)} from {counted(len(training.paths), 'file')}.")
+
+    model = KMeans(clusters, init=init, metric=metric, mini_batch=not full_batch, tol=tol, random_state=seed)
+    model.set_params(device=device, progress=sys.stderr.isatty())
+    with training.locating_faults():
+        model.fit(training.shuffled(seed).batch(batch_size), training.matrix, epochs, max_steps)
+    print(f"Trained {counted(clusters, 'cluster')} in {counted(model.n_steps_, 'step')}.")
+    arrays = [model.cluster_centers_, _labels("Training", model, training)]
+    if evaluation:
+        arrays.append(_labels("Evaluation", model, evaluation))
+
+    written = outputs[: 1 + len(arrays)]
+    with replacing(written) as (model_draft, *drafts):
+        model.save(model_draft)
+        for draft, array in zip(drafts, arrays, strict=True):
+            with open(draft, "wb") as file:
+                np.save(file, array)
+    if not evaluation:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(outputs[-1])  # An earlier run's would pass for this model's.
+    print(f"Wrote {printable(', '.join(written))}.")
+
+
+def _require_room(folder: str, outputs: list[str], inputs: list[str]) -> None:
+    """Before training, which may take hours."""
+    if shared := set(map(os.path.realpath, outputs)) & set(map(os.path.realpath, inputs)):
+        raise PipelineError(f"The results would replace the input {min(shared)}. Choose another folder with --out.")
+    existing = os.path.abspath(folder)
+    while not os.path.exists(existing):
+        existing = os.path.dirname(existing)
+    if not os.path.isdir(existing) or not os.access(existing, os.W_OK):
+        raise StorageError(f"{existing} is not a folder that can be written to. Choose another with --out.")
+
+
+def _labels(name: str, model: KMeans, rows: Rows) -> Array:
+    with rows.locating_faults():
+        labels, inertia = model._assign(rows.dataset.batch(1024), rows.matrix)
+    sizes = np.bincount(labels, minlength=model.n_clusters)
+    print(
+        f"{name}: {counted(len(labels), 'row')}, inertia {inertia:.8g} ({inertia / len(labels):.6g} a row), "
+        f"clusters of {sizes.min():,} to {sizes.max():,} rows."
+    )
+    return labels

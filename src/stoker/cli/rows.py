@@ -1,0 +1,116 @@
+"""Reads files of any tabular format as rows of numbers, for a command that is given no reader."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from stoker.dataset import Dataset
+from stoker.errors import DataError, PipelineError
+from stoker.formats.tfrecord.features import Fixed, Raw
+from stoker.runtime.ragged import Array, RaggedArray
+from stoker.sources.arrays import read_hdf5, read_npy
+from stoker.sources.parquet import read_parquet
+from stoker.sources.text import read_csv, read_jsonl
+from stoker.sources.tfrecord import read_tfrecord
+from stoker.storage.paths import expand
+
+_TABLES = {"parquet": read_parquet, "csv": read_csv, "tsv": read_csv, "jsonl": read_jsonl, "ndjson": read_jsonl}
+_SHUFFLE_ROWS = 16_384
+
+
+class Rows:
+    """The first file's name gives the format, and its first row the width."""
+
+    def __init__(self, patterns: list[str], keys: list[str] | None, dtype: str) -> None:
+        self.paths = expand(patterns)
+        self.keys = keys
+        self._features: dict[str, Any] = {}
+        self._format = os.path.basename(self.paths[0]).lower().removesuffix(".gz").rpartition(".")[2]
+        if self._format not in (*_TABLES, "npy", "h5", "hdf5"):
+            self._features = _features(self.paths, keys, dtype)
+        self.dataset = self._read(self.paths)
+        first = _first(self.dataset.batch(1), self.paths)
+        if isinstance(first, Mapping):
+            self.keys = keys or list(first)
+        self.width = self.matrix(first).shape[1]
+        parts = [f"{name} as {spec!r}" for name, spec in self._features.items()] or self.keys or ()
+        self.description = f"rows of {self.width} values" + (f" ({', '.join(parts)})" if parts else "")
+
+    def _read(self, paths: list[str]) -> Dataset:
+        if self._features:
+            return read_tfrecord(paths, self._features)
+        if self._format in _TABLES:
+            return _TABLES[self._format](paths, self.keys)
+        if self._format == "npy":
+            return read_npy(paths)
+        if not self.keys:
+            raise PipelineError(f"Name a dataset of {paths[0]} with --key. `stoker inspect` lists them.")
+        return read_hdf5(paths, self.keys)
+
+    def shuffled(self, seed: int) -> Dataset:
+        """Fully where the format allows it."""
+        try:
+            return self.dataset.shuffle(seed=seed)
+        except PipelineError:
+            return self.dataset.shuffle(_SHUFFLE_ROWS, seed=seed)
+
+    def matrix(self, batch: Any) -> Array:
+        """The columns of a batch, side by side."""
+        named = [(key, batch[key]) for key in self.keys or ()] if isinstance(batch, Mapping) else [("rows", batch)]
+        columns = [_column(name, value) for name, value in named]
+        return columns[0] if len(columns) == 1 else np.concatenate(columns, axis=1, dtype=np.float64)
+
+    @contextlib.contextmanager
+    def locating_faults(self) -> Iterator[None]:
+        """A place in a shuffled batch helps nobody, so this looks for a refused value in the files."""
+        try:
+            yield
+        except DataError as error:
+            for path in self.paths if error.path is None else ():
+                with self._read([path]).batch(1024).loader() as batches:
+                    for number, batch in enumerate(batches):
+                        if not (finite := np.isfinite(self.matrix(batch)).all(axis=1)).all():
+                            row = 1024 * number + int(finite.argmin())
+                            fault = "holds NaN or infinity. Drop such rows, or fill in their values."
+                            raise DataError(f"{path}, row {row} (counted from 0) {fault}", path, row) from None
+            raise
+
+
+def _first(dataset: Dataset, paths: list[str]) -> Any:
+    for element in dataset.take(1):
+        return element
+    raise DataError(f"{paths[0]} holds no rows{', nor do the other files' if paths[1:] else ''}.", paths[0])
+
+
+def _column(name: str, value: Any) -> Array:
+    if isinstance(value, RaggedArray):
+        if value.lengths.min() != value.lengths.max():
+            raise DataError(f"{name!r} has from {value.lengths.min()} to {value.lengths.max()} values in a row.")
+        value = np.stack([value[row] for row in range(len(value))])
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
+        raise DataError(f"{name!r} does not hold numbers. Name the columns to cluster with --key.")
+    return value.reshape(len(value), -1)
+
+
+def _features(paths: list[str], keys: list[str] | None, dtype: str) -> dict[str, Any]:
+    record = _first(read_tfrecord(paths), paths)
+    if (not keys and len(record) != 1) or not record.keys() >= set(keys or ()):
+        raise PipelineError(f"The records have the features {sorted(record)}. Say which to cluster with --key.")
+    features: dict[str, Any] = {}
+    for name in keys or record:
+        values = record[name]
+        if not isinstance(values, np.ndarray) or not len(values) or (values.dtype == object and len(values) > 1):
+            raise DataError(f"The feature {name!r} of the first record holds neither numbers nor one array.")
+        if values.dtype == object:
+            count, rest = divmod(len(values[0]), np.dtype(Raw(dtype, (1,)).dtype).itemsize)
+            if rest or not count:
+                raise DataError(f"The {len(values[0])} bytes of {name!r} are no array of {dtype}. Give --dtype.")
+            features[name] = Raw(dtype, (count,))
+        else:
+            features[name] = Fixed(values.dtype.name, values.shape)
+    return features
