@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from stoker.cli import cache, demo, index, inspect, launch, profile
+from stoker.cli import cache, demo, index, inspect, kmeans, launch, profile
 from stoker.cli.text import printable
 from stoker.errors import StokerError
 
@@ -21,6 +21,7 @@ app.command()(cache.cache)
 app.command()(demo.demo)
 app.command()(index.index)
 app.command()(inspect.inspect)
+app.command()(kmeans.kmeans)
 app.command(context_settings={"allow_interspersed_args": False})(profile.profile)
 app.command(context_settings={"allow_interspersed_args": False})(launch.launch)
 
