@@ -1,4 +1,4 @@
-"""`stoker demo`: writes sample records, then reads them back shuffled and batched."""
+"""`stoker demo`: writes sample records, reads them back shuffled, clusters them, and shows the loader's report."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from stoker.cli.text import counted
+from stoker.cluster import KMeans
 from stoker.dataset import Dataset
 from stoker.errors import DataError
 from stoker.formats.tfrecord.features import Raw
@@ -20,56 +21,88 @@ from stoker.runtime.ragged import Array
 from stoker.sources.tfrecord import read_tfrecord, write_tfrecord
 
 _WIDTH = 377
+_CLUSTERS = 500
 _BATCH_SIZE = 1024
-_EPOCHS = 10
+_EPOCHS = 3
 _FEATURES = {"feats": Raw("float64", (_WIDTH,))}
+_FIXED_POINT = 2.0**-20
+
+
+class _Sample:
+    """Rows around known centres. Each starts with its record's number, scaled down, so that it can be checked."""
+
+    def __init__(self, records: int) -> None:
+        self.records, self.clusters = records, min(_CLUSTERS, records)
+        rng = np.random.default_rng(0)
+        self._centres = rng.uniform(-5, 5, (self.clusters, _WIDTH))
+        self._noise = rng.standard_normal((1009, _WIDTH))
+
+    def rows(self, numbers: Array) -> Array:
+        rows: Array = self._centres[numbers % self.clusters] + self._noise[numbers % len(self._noise)]
+        rows[:, 0] = numbers * _FIXED_POINT
+        return rows
 
 
 def demo(records: Annotated[int, typer.Option(min=1, help="How many to write. Each takes 3 kB.")] = 50_000) -> None:
-    """Write sample records to a temporary folder, and read them shuffled and batched."""
-    print(f"{counted(records, 'record')} of {_WIDTH} float64 values, read with:\n")
-    print(f'stoker.read_tfrecord(paths, {{"feats": stoker.{_FEATURES["feats"]!r}}}).shuffle().batch({_BATCH_SIZE})\n')
+    """Write sample records to a temporary folder, cluster them, and report on the input pipeline."""
+    sample = _Sample(records)
+    print(f"{counted(records, 'record')} of {_WIDTH} float64 values go into {counted(sample.clusters, 'cluster')}:\n")
+    print(f'records = stoker.read_tfrecord(paths, {{"feats": stoker.{_FEATURES["feats"]!r}}})')
+    print(f"loader = records.shuffle().batch({_BATCH_SIZE}).loader()")
+    print(f"model = stoker.cluster.KMeans({sample.clusters}).fit(loader, epochs={_EPOCHS})")
+    print("print(loader.report())\n")
     bars = Progress("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     with tempfile.TemporaryDirectory(prefix="stoker-demo-") as folder, bars:
         paths = write_tfrecord(_elements(records, bars), os.path.join(folder, "demo"), num_shards=4, features=_FEATURES)
         batches = read_tfrecord(paths, _FEATURES, index=os.path.join(folder, "index")).shuffle().batch(_BATCH_SIZE)
-        _check(batches, records, bars)
-        rate = _rate(batches, records, bars)
+        order = _check(batches, sample, bars)
+        model, rate, report = _cluster(batches, sample, bars)
+        with batches.loader() as loader:
+            labels = model.predict(loader)
     print("\nEvery record came once, with the values that were written.")
-    print(f"Read {_EPOCHS} epochs at {rate:,.0f} records/s ({rate * _WIDTH * 8 / 1e6:,.0f} MB/s), checksums verified.")
-
-
-def _rows(numbers: Array) -> Array:
-    """A row starts with its record's number, so it can be checked wherever the shuffle puts it."""
-    rows: Array = numbers[:, None] + np.arange(_WIDTH) / _WIDTH
-    return rows
+    print(f"Clustered {_EPOCHS} epochs at {rate:,.0f} records/s, with the choice of first centres and the checksums.")
+    found = _found(labels, order % sample.clusters)
+    print(f"{found:,} of the {sample.clusters:,} clusters that were written came back exactly.\n\n{report}")
 
 
 def _elements(records: int, bars: Progress) -> Iterator[dict[str, Any]]:
-    task = bars.add_task("Writing", total=records)
-    for start in range(0, records, _BATCH_SIZE):
-        rows = _rows(np.arange(start, min(start + _BATCH_SIZE, records)))
+    sample = _Sample(records)
+    task = bars.add_task("Writing", total=sample.records)
+    for start in range(0, sample.records, _BATCH_SIZE):
+        rows = sample.rows(np.arange(start, min(start + _BATCH_SIZE, sample.records)))
         yield from ({"feats": row} for row in rows)
         bars.advance(task, len(rows))
 
 
-def _check(batches: Dataset, records: int, bars: Progress) -> None:
-    task = bars.add_task("Checking", total=records)
-    seen, intact = [np.empty(0)], True
+def _check(batches: Dataset, sample: _Sample, bars: Progress) -> Array:
+    """Returns the records' numbers, in the order of the first epoch."""
+    task = bars.add_task("Checking", total=sample.records)
+    seen, intact = [np.empty(0, np.int64)], True
     with batches.loader() as loader:
         for batch in loader:
-            seen.append(batch["feats"][:, 0].copy())
-            intact &= np.array_equal(batch["feats"], _rows(seen[-1]))
+            seen.append((batch["feats"][:, 0] / _FIXED_POINT).astype(np.int64))
+            intact &= np.array_equal(batch["feats"], sample.rows(seen[-1]))
             bars.advance(task, len(seen[-1]))
-    if not intact or not np.array_equal(np.sort(np.concatenate(seen)), np.arange(records)):
+    order = np.concatenate(seen)
+    if not intact or not np.array_equal(np.sort(order), np.arange(sample.records)):
         raise DataError("The records that were read differ from those written. Please report this as a bug in Stoker.")
+    return order
 
 
-def _rate(batches: Dataset, records: int, bars: Progress) -> float:
-    task = bars.add_task("Reading", total=_EPOCHS * records)
+def _cluster(batches: Dataset, sample: _Sample, bars: Progress) -> tuple[KMeans, float, str]:
+    task = bars.add_task("Clustering", total=_EPOCHS * sample.records)
+
+    def feats(batch: dict[str, Array]) -> Array:
+        bars.advance(task, len(batch["feats"]))
+        return batch["feats"]
+
     start = time.perf_counter()
     with batches.loader() as loader:
-        for _ in range(_EPOCHS):
-            for batch in loader:
-                bars.advance(task, len(batch["feats"]))
-    return _EPOCHS * records / (time.perf_counter() - start)
+        model = KMeans(sample.clusters).fit(loader, feats, _EPOCHS)
+        return model, _EPOCHS * sample.records / (time.perf_counter() - start), str(loader.report())
+
+
+def _found(labels: Array, truth: Array) -> int:
+    """How many true clusters have one label, which no other has."""
+    pairs = np.unique(np.stack([labels, truth]), axis=1)
+    return int(np.count_nonzero((np.bincount(pairs[0])[pairs[0]] == 1) & (np.bincount(pairs[1])[pairs[1]] == 1)))
