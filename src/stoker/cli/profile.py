@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-import runpy
 import signal
 import sys
 import traceback
+import types
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -51,8 +51,11 @@ def _run(script: str, arguments: list[str]) -> str | int | None:
     """Returns what Python would exit with."""
     sys.argv[:], sys.path[:1] = [script, *arguments], [os.path.dirname(os.path.realpath(script))]
     path = os.path.abspath(script)
+    # runpy would take the script's module away again as it ends, from its threads and its exit handlers.
+    sys.modules["__main__"] = main = types.ModuleType("__main__")
+    main.__file__ = path
     try:
-        runpy.run_path(path, run_name="__main__")
+        exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
     except SystemExit as ending:
         return ending.code
     except KeyboardInterrupt:

@@ -71,7 +71,7 @@ def _filling(costs: Costs) -> Iterator[_Idea]:
             f"{slow.name} is filling the cache, and does not run again once one whole epoch has been read. "
             "A cache on disk also lasts from one run to the next."
         )
-        rate = _rate(costs, *(op.scaled(0) for op in costs.ops if op.cached))
+        rate = _rate(costs, *(op.scaled(0, rows=0) for op in costs.ops if op.cached))
         yield _Idea("filling", slow, text, f".cache({_FAST_FOLDER})", rate)
 
 
@@ -88,12 +88,14 @@ def _generator(costs: Costs) -> Iterator[_Idea]:
 
 
 def _inline(costs: Costs) -> Iterator[_Idea]:
-    if not (ops := costs.in_lane(TRAINER)) or (slow := model.bottleneck(costs)) not in ops or slow.role is Role.DEVICE:
+    slow = model.bottleneck(costs)
+    if costs.lanes[TRAINER].hold is not Hold.INLINE or not slow or slow.lane != TRAINER:
         return
     after, first = costs, len(costs.lanes)
-    for number, op in enumerate(ops, first):
-        lane = Lane(movable=op.role in (Role.MAP, Role.FILTER, Role.FUNCTION, Role.SEQUENCE))
-        after = after.with_lane(number, lane).with_ops([dataclasses.replace(op, lane=number)])
+    for number, op in enumerate(costs.in_lane(TRAINER), first):
+        movable = op.role in (Role.MAP, Role.FILTER, Role.FUNCTION, Role.SEQUENCE)
+        moved = dataclasses.replace(op, lane=number, serial=not movable and op.role is not Role.READER)
+        after = after.with_lane(number, Lane(movable=movable)).with_ops([moved])
     rate = model.predicted_rate(costs, model.widened(after, range(first, len(after.lanes))))
     text = (
         f'executor="inline" runs {slow.name} on the trainer\'s own thread, with no read-ahead. If the function is '
@@ -106,7 +108,7 @@ def _held(costs: Costs) -> Iterator[_Idea]:
     """A lane that would be faster if it were wider."""
     for number, lane in enumerate(costs.lanes):
         ops = [op for op in costs.in_lane(number) if not op.serial]
-        if lane.hold in (Hold.NATURE, Hold.TRIAL) or not ops or model.load(costs, number) < 0.1:
+        if lane.hold in (Hold.NATURE, Hold.INLINE, Hold.TRIAL) or not ops or model.load(costs, number) < 0.1:
             continue
         # One setting of the loader holds every lane.
         alike = [n for n, other in enumerate(costs.lanes) if other.hold is lane.hold is not Hold.NOTHING]
@@ -281,7 +283,8 @@ def _cache(costs: Costs) -> Iterator[_Idea]:
         in_memory = op.epoch_rows is not None and op.epoch_rows * op.row_bytes < costs.budget / 2
         speed = _MEMORY_BYTES_PER_SECOND if in_memory else _DISK_BYTES_PER_SECOND
         reading = op.rows * (_CACHED_ROW_SECONDS + op.row_bytes / speed)
-        rate = _rate(costs, *(one.scaled(0) for one in before[:-1]), op.scaled(0, cpu=reading, python=False))
+        saved = [one.scaled(0, rows=0) for one in before[:-1]]
+        rate = _rate(costs, *saved, op.scaled(0, cpu=reading, python=False, rows=0))
         # Maps must be pure, but a generator or a dataset object often draws at random.
         doubtful = bool(roles & {Role.GENERATOR, Role.SEQUENCE})
         same = f"up to {call} is the same in every epoch,"
@@ -295,7 +298,7 @@ def _cache(costs: Costs) -> Iterator[_Idea]:
 
 
 def _cores(costs: Costs) -> Iterator[_Idea]:
-    bound = (Hold.NATURE, Hold.REFUSAL)
+    bound = (Hold.NATURE, Hold.INLINE, Hold.REFUSAL)
     lanes = [n for n, lane in enumerate(costs.lanes) if lane.hold not in bound and not _mostly_waits(costs, n)]
     slow, found = model.bottleneck(costs), model.limits(costs)
     if slow and costs.lanes[slow.lane].cluster and not slow.serial:
@@ -324,7 +327,9 @@ def _mostly_waits(costs: Costs, lane: int) -> bool:
 def _code(costs: Costs) -> Iterator[_Idea]:
     if (op := model.bottleneck(costs)) is None:
         return
-    if op.idle > op.cpu:
+    if op.role is Role.RANKS:
+        text = "This rank waits for a slower one. Follow the advice in that rank's report."
+    elif op.idle > op.cpu:
         text = f"{op.name} mostly waits, as for storage or a lock, and more threads do not help. Shorten that wait."
     else:
         text = f"Make {op.name} cheaper, or give it less to do."

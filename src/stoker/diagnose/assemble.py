@@ -174,7 +174,7 @@ def _costs(
     rivals = sum(_holds_gil(one, total) for one, total in zip(survey.operators, totals, strict=True) if one.op.lane)
     step -= min(step / 2, min(rivals / seconds, 1) * sys.getswitchinterval() / 2)
     other_cpu = run.cpu_seconds - sum(total.cpu_seconds - total.remote_cpu_seconds for total in totals)
-    return Costs(
+    costs = Costs(
         tuple(ops),
         tuple(survey.lanes),
         resources.cores,
@@ -186,6 +186,9 @@ def _costs(
         resources.ledger.budget,
         resources.crew.baseline,
     )
+    # The model counts the sending to workers itself, and about half of that was done in this process.
+    sent = sum(model.sending(costs, number) for number, lane in enumerate(costs.lanes) if lane.processes)
+    return dataclasses.replace(costs, other_cpu=max(costs.other_cpu - sent / 2, 0))
 
 
 def _stage(operator: Operator, total: Totals, spent: _Times, costs: Costs, report: Report) -> Stage:

@@ -29,6 +29,7 @@ class Role(enum.Enum):
     STACK = enum.auto()
     CACHE = enum.auto()
     DEVICE = enum.auto()
+    RANKS = enum.auto()  # it waits until they agree to go on
     OTHER = enum.auto()
 
 
@@ -37,6 +38,7 @@ class Hold(enum.Enum):
 
     NOTHING = enum.auto()
     NATURE = enum.auto()  # there is no wider form of it
+    INLINE = enum.auto()  # of the trainer's lane: executor="inline" has put work there
     TRIAL = enum.auto()  # the tuner tried, and it gained nothing
     WORKERS = enum.auto()
     CALLS = enum.auto()
@@ -103,7 +105,7 @@ class Costs:
     cores: int
     seconds: float  # as measured
     step: float  # the trainer's own
-    other_cpu: float = 0.0  # the trainer's, and that of handing chunks over
+    other_cpu: float = 0.0  # in this process, of the trainer and of the threads that hand chunks over
     restart: float = 0.0  # waiting for the first element of each pass
     passes: int = 1
     budget: int = 0
@@ -129,20 +131,28 @@ class Costs:
 
 
 def limits(costs: Costs) -> list[Limit]:
-    """The trainer's comes first, and leaves out its step."""
+    """The trainer's comes first, and leaves out its step. That of the cores comes last."""
     found = [_limit("trainer", {op.id: op.seconds for op in costs.in_lane(TRAINER)})]
+    computing = costs.other_cpu
     for number, lane in list(enumerate(costs.lanes))[1:]:
-        ops = costs.in_lane(number)
-        found.append(_limit("lane", {op.id: op.seconds / lane.width for op in ops}))
+        ops, sent = costs.in_lane(number), sending(costs, number) if lane.processes else 0.0
+        found.append(_limit("lane", {op.id: op.seconds / lane.width for op in ops}, sent / lane.width))
         found.append(_limit("lane", {op.id: op.seconds for op in ops if op.serial}))
+        computing += sent * (not lane.cluster)
     locked = {op.id: op.cpu for op in costs.ops if op.python and (op.serial or not costs.lanes[op.lane].processes)}
-    found.append(_limit("gil", locked))
     local = {op.id: op.cpu / costs.cores for op in costs.ops if op.serial or not costs.lanes[op.lane].cluster}
-    return [*found, Limit("cores", sum(local.values()) + costs.other_cpu / costs.cores, local)]
+    return [*found, _limit("gil", locked), _limit("cores", local, computing / costs.cores)]
 
 
-def _limit(name: str, parts: dict[int, float]) -> Limit:
-    return Limit(name, sum(parts.values()), parts)
+def sending(costs: Costs, number: int) -> float:
+    """What it costs to run a lane in workers, beside the work itself."""
+    ops = [op for op in costs.in_lane(number) if not op.serial]
+    rows = sum(op.rows * (_SENT_ROW_SECONDS + op.row_bytes * _SENT_BYTE_SECONDS) for op in ops[-1:])
+    return rows + _WORKER_SHARE * sum(op.cpu for op in ops)
+
+
+def _limit(name: str, parts: dict[int, float], more: float = 0.0) -> Limit:
+    return Limit(name, sum(parts.values()) + more, parts)
 
 
 def binding(costs: Costs) -> Limit:
@@ -176,7 +186,11 @@ def predicted_rate(before: Costs, after: Costs) -> float:
         for number, lane in enumerate(before.lanes)
         if lane.hold is Hold.NOTHING and load(before, number) * scale < _SATURATED
     ]
-    return 1 / modelled_seconds(widened(after, spare), max(scale, 0.8))
+    options = [after := widened(after, spare)]
+    for number, lane in enumerate(after.lanes):  # Work that has become cheap is not sent to processes.
+        if lane.processes and not lane.cluster and lane.hold in (Hold.NOTHING, Hold.TRIAL):
+            options.append(after.with_lane(number, dataclasses.replace(lane, width=1, processes=False)))
+    return 1 / min(modelled_seconds(option, max(scale, 0.8)) for option in options)
 
 
 def load(costs: Costs, number: int) -> float:
@@ -193,13 +207,10 @@ def widened(costs: Costs, numbers: Collection[int]) -> Costs:
         if lane.cluster or not ops:
             continue
         cpu, idle = sum(op.cpu for op in ops), sum(op.idle for op in ops)
-        sending = _WORKER_SHARE * cpu + ops[-1].rows * (_SENT_ROW_SECONDS + ops[-1].row_bytes * _SENT_BYTE_SECONDS)
-        sending *= not lane.processes
         threads = max(lane.width, MOST_THREADS)
         on_threads = max((cpu + idle) / threads, sum(op.cpu for op in ops if op.python), cpu / costs.cores)
-        processes = lane.movable and (cpu + idle + sending) / costs.cores < on_threads * (1 if lane.processes else 0.85)
+        processes = lane.movable and (cpu + idle + sending(costs, number)) / costs.cores < 0.85 * on_threads
         width = max(costs.cores, lane.width * lane.processes) if processes else threads
         ops = [dataclasses.replace(op, storage=op.storage * width / lane.width) for op in ops]
-        ops[-1] = dataclasses.replace(ops[-1], cpu=ops[-1].cpu + sending * processes)
         costs = costs.with_ops(ops).with_lane(number, dataclasses.replace(lane, width=width, processes=processes))
     return costs

@@ -13,6 +13,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from stoker.diagnose.words import number, printable
 from stoker.errors import StokerError
 
 FORMAT, VERSION = "stoker.report", 1
@@ -85,6 +86,9 @@ class Advice:
     predicted_rate: float  # elements a second
     gain: float  # as a multiple of `Report.rate`
     stage: int | None = None  # the id of the one that it is about
+
+    def __str__(self) -> str:
+        return f"{printable(self.text)} About {number(self.predicted_rate)}/s.\n    {printable(self.code)}"
 
 
 @dataclasses.dataclass(frozen=True)

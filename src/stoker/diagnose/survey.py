@@ -14,6 +14,7 @@ from stoker.formats.streams import FileSource, Scan
 from stoker.formats.whole_files import WholeFiles
 from stoker.operators.buffered_shuffle import BufferedShuffle
 from stoker.operators.element import Filter, Map, Prefetch
+from stoker.operators.even import Agree
 from stoker.operators.expand import Expand
 from stoker.operators.generator import FromGenerator
 from stoker.operators.group import Batch, Collate
@@ -56,8 +57,8 @@ class _Place:
 class Survey:
     def __init__(self, plan: Node, resources: Resources) -> None:
         self.operators: list[Operator] = []
-        self.lanes = [Lane()]
         self._resources, self._inline = resources, resources.settings.executor == "inline"
+        self.lanes = [Lane(hold=Hold.INLINE if self._inline or any(n.inline for n in plan.walk()) else Hold.NATURE)]
         self._inner = [pair for pair in list(resources.statistics.inner.values()) if not isinstance(pair[0], Stage)]
         self._visit(plan, _Place(TRAINER, "the trainer's thread"))
 
@@ -216,6 +217,8 @@ def _role_of(owner: Any) -> Role:
         return next((role for role in (Role.SEQUENCE, Role.READER, Role.CACHE) if role in roles), Role.OTHER)
     if isinstance(owner, FromGenerator):
         return Role.GENERATOR
+    if isinstance(owner, Agree):
+        return Role.RANKS
     if isinstance(owner, FromSequence):
         return Role.SEQUENCE if owner.movable else Role.OTHER
     if isinstance(owner, Collate):
