@@ -186,12 +186,9 @@ def test_inline_work_adds_to_the_step_until_it_is_moved():
 
 
 def test_work_that_has_become_cheap_leaves_its_processes():
-    ops = [
-        source(rows=1000),
-        function("f", 40, rows=1000, row_bytes=10_000),
-        function("g", 1, rows=1000, row_bytes=10_000, random=True),
-    ]
-    first(costs(ops, [PROCESSES], each=14.5, step=4, passes=2), "cache", 250)
+    last = function("g", 1, rows=100, row_bytes=100_000, random=True)  # Sending its rows takes 10 ms.
+    ops = [source(rows=100), function("f", 40, rows=100, row_bytes=10_000), last]
+    first(costs(ops, [PROCESSES], each=13.4, step=2, passes=2), "cache", 500)
 
 
 def test_waits_at_the_start_of_each_epoch_call_for_repeat():

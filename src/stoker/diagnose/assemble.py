@@ -24,6 +24,7 @@ from stoker.plan.positions import chain_label
 from stoker.runtime.statistics import MOST_SPANS, Totals
 
 _USERS = (Role.GENERATOR, Role.SEQUENCE, Role.MAP, Role.FILTER, Role.FUNCTION)
+_ON_DISK = (Role.READER, Role.CACHE)
 _NOTED_SHARE = 0.3
 
 
@@ -56,7 +57,8 @@ def report_on_pipeline(history: History) -> Report:
     for operator, total in zip(survey.operators, totals, strict=True):
         if operator.op.inner and operator.op.lane != TRAINER:
             survey.lanes[operator.op.lane] = Lane(max(math.ceil(total.seconds / seconds - 0.05), 1))
-    times = _times(survey, totals, seconds)
+    unmetered = run.cpu_seconds - sum(total.cpu_seconds - total.remote_cpu_seconds for total in totals)
+    times = _times(survey, totals, seconds, max(min(unmetered, seconds - run.waited), 0) / seconds)
     costs = _costs(history, survey, now, run, totals, times)
     stages = tuple(_stage(*each, costs, report) for each in zip(survey.operators, totals, times, strict=True))
     slow = model.bottleneck(costs) if report.input_bound else None
@@ -111,8 +113,11 @@ def _holds_gil(operator: Operator, total: Totals) -> float:
     return total.cpu_seconds - total.remote_cpu_seconds if operator.op.python else 0.0
 
 
-def _times(survey: Survey, totals: list[Totals], seconds: float) -> list[_Times]:
-    """Python does not say how long a thread has waited for the GIL, so that is estimated from who else wanted it."""
+def _times(survey: Survey, totals: list[Totals], seconds: float, trainer: float) -> list[_Times]:
+    """Python does not say how long a thread has waited for the GIL, so that is estimated from who else wanted it.
+
+    `trainer`: the share of the time that it computed, perhaps with the GIL. A disk gets the benefit of that doubt.
+    """
     held, working = [0.0] * len(survey.lanes), [0.0] * len(survey.lanes)
     for operator, total in zip(survey.operators, totals, strict=True):
         held[operator.op.lane] += _holds_gil(operator, total) / seconds
@@ -126,13 +131,13 @@ def _times(survey: Survey, totals: list[Totals], seconds: float) -> list[_Times]
         left -= (core := min(total.core_seconds, left))
         left -= (gil := min(max(total.gil_seconds, 0), left))
         here = 1 - total.remote_seconds / total.seconds if total.seconds > 0 else 0
-        others = min(sum(held) - held[op.lane], 1)
+        others = min(sum(held) - held[op.lane] + trainer * (op.role in _ON_DISK), 1)
         among_its_own = (_holds_gil(operator, total) + core) * max(working[op.lane] - 1, 0) * min(held[op.lane] * 2, 1)
         with_others = others * min(left, 2 * sys.getswitchinterval() * (total.rows if op.python else total.chunks))
         # Stoker's own operators never sleep, so what is left of theirs is the GIL's.
         sleeps = op.role not in (Role.STACK, Role.OTHER) or isinstance(operator.owner, Expand) or op.lane == TRAINER
         left -= (estimated := min(among_its_own + with_others * here, left) if sleeps else left)
-        if op.role in (Role.READER, Role.CACHE) and not total.requests:  # A local disk does not announce its waits.
+        if op.role in _ON_DISK and not total.requests:  # A local disk does not announce its waits.
             storage, left = storage + left, 0.0
         found.append(_Times(cpu, storage, gil + estimated, core, left))
     return found

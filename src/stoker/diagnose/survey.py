@@ -8,6 +8,8 @@ import inspect
 import re
 from typing import Any
 
+import numpy as np
+
 from stoker.devices.steps import Copy
 from stoker.diagnose.model import TRAINER, Hold, Lane, Op, Role
 from stoker.formats.streams import FileSource, Scan
@@ -18,7 +20,7 @@ from stoker.operators.even import Agree
 from stoker.operators.expand import Expand
 from stoker.operators.generator import FromGenerator
 from stoker.operators.group import Batch, Collate
-from stoker.operators.in_memory import FromSequence
+from stoker.operators.in_memory import FromArrays, FromSequence
 from stoker.operators.order import FullShuffle, Repeat
 from stoker.plan.node import Node
 from stoker.plan.positions import Gather, Positions, chain_label
@@ -59,7 +61,7 @@ class Survey:
         self.operators: list[Operator] = []
         self._resources, self._inline = resources, resources.settings.executor == "inline"
         self.lanes = [Lane(hold=Hold.INLINE if self._inline or any(n.inline for n in plan.walk()) else Hold.NATURE)]
-        self._inner = [pair for pair in list(resources.statistics.inner.values()) if not isinstance(pair[0], Stage)]
+        self._inner = list(resources.statistics.inner.values())
         self._visit(plan, _Place(TRAINER, "the trainer's thread"))
 
     def _visit(self, node: Node, place: _Place) -> tuple[int, ...]:
@@ -217,6 +219,8 @@ def _role_of(owner: Any) -> Role:
         return next((role for role in (Role.SEQUENCE, Role.READER, Role.CACHE) if role in roles), Role.OTHER)
     if isinstance(owner, FromGenerator):
         return Role.GENERATOR
+    if isinstance(owner, FromArrays):
+        return Role.READER if any(map(_is_mapped, owner.leaves)) else Role.OTHER
     if isinstance(owner, Agree):
         return Role.RANKS
     if isinstance(owner, FromSequence):
@@ -233,6 +237,10 @@ def _role_of(owner: Any) -> Role:
     if isinstance(getattr(owner, "source", None), FileSource):
         return Role.READER
     return Role.DEVICE if isinstance(owner, Copy) else Role.OTHER
+
+
+def _is_mapped(array: Any) -> bool:
+    return isinstance(array, np.memmap) or (isinstance(array, np.ndarray) and _is_mapped(array.base))
 
 
 def _computes(stage: Stage, resources: Resources) -> bool:

@@ -11,7 +11,7 @@ from stoker.diagnose.words import duration, number, printable, singular
 from stoker.runtime.memory import format_size
 
 _WIDTH, _WIDEST_NAME = 100, 44
-_MOST_LINES, _LEAST_SHARE = 4, 0.1
+_MOST_LINES, _LEAST_SHARE, _LEAST_UNSEEN = 4, 0.1, 0.3
 _LEAST_LOAD = 0.005
 _HEADINGS = ("stage", "runs on", "rows/s", "busy", "CPU", "storage", "GIL", "bytes/s", "memory")
 
@@ -56,6 +56,9 @@ def _bottleneck(report: Report) -> Iterator[str]:
             frame = line.frame
             where = f"{os.path.basename(frame.path)}:{frame.line} in {frame.function}"
             yield f"  {line.share:4.0%}  {where}{': ' * bool(frame.source)}{frame.source}"
+    unseen = sum(stack.count for stack in stage.stacks if not stack.frames)
+    if stage.lines and (share := unseen / sum(stack.count for stack in stage.stacks)) >= _LEAST_UNSEEN:
+        yield f"  {share:4.0%}  Python code between calls that release the GIL, where a thread's line cannot be seen"
 
 
 def _advice(report: Report) -> Iterator[str]:

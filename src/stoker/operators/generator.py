@@ -19,7 +19,7 @@ from stoker.runtime.chunk import Chunk, Rows, State, new_tags, position_trail
 from stoker.runtime.cursor import Cursor
 from stoker.runtime.frozen import frozen
 from stoker.runtime.lifetime import Lifetime, Signal
-from stoker.runtime.statistics import Meter
+from stoker.runtime.statistics import waited_for_input
 
 _END = object()
 _MOST_ROWS = 4096
@@ -109,14 +109,14 @@ class _Ahead(_Generated):
     """Runs the generator on one thread of its own. A read takes what is there, so that elements are never
     held back by a generator that blocks for the next."""
 
+    works = False  # Its meter runs on the generator's thread.
+
     def __init__(self, node: FromGenerator, scope: Scope, position: int) -> None:
         super().__init__(node, scope, position)
         self._queue: deque[Any] = deque()
         self._limit = 0
         self._start, self._held_up_seconds = perf_counter(), 0.0
         self._filled, self._emptied = Signal(), Signal()
-        # The node's own meter times the generator. This one keeps waits for it out of the reader's.
-        self.meter = Meter()
         self._size = 0  # of what has been queued since the queue was last emptied
         self._account = scope.resources.ledger.account(scope.lifetime)
         scope.lifetime.on_stop(self._filled.notify)
@@ -139,10 +139,11 @@ class _Ahead(_Generated):
     def _wait(self) -> None:
         """Counts the time for which the consumer waits too, and gives advice if that is much of it."""
         resources, before = self._scope.resources, self._held_up_seconds
-        waited = resources.consumer.waited_seconds()
+        start, waited = perf_counter(), resources.consumer.waited_seconds()
         while not self._queue:
             self._scope.lifetime.check()
             self._filled.wait()
+        waited_for_input(perf_counter() - start)
         self._held_up_seconds = held_up = before + resources.consumer.waited_seconds() - waited
         if held_up < _REMARK_SECONDS or 4 * held_up < perf_counter() - self._start:
             resources.statistics.remarks.pop(self._node, None)

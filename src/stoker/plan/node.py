@@ -50,7 +50,7 @@ class Scope:
         return node.reopen(self, state, wanted) if wanted else self.metered(node, node.open(self, state))
 
     def metered(self, node: Node, cursor: Cursor) -> Cursor:
-        if node.shown:  # The others only pass chunks on.
+        if node.shown and cursor.works:  # The others only pass chunks on.
             cursor.meter = cursor.meter or self.resources.statistics.meter(node)
         return cursor
 

@@ -21,6 +21,7 @@ class Cursor(ABC):
     """
 
     meter: Meter | None = None
+    works = True  # If not, the work that it starts is metered where that runs.
     _held: Chunk | None = None
     _ended = False
 

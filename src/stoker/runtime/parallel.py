@@ -13,12 +13,15 @@ from stoker.runtime.lifetime import Lifetime, Signal, Stopped, on_pipeline_threa
 from stoker.runtime.memory import Ledger
 from stoker.runtime.placement import Placement
 from stoker.runtime.run import Context
+from stoker.runtime.statistics import waited_for_input
 
 _LEAST_WINDOW = 3
 
 
 class Inline(Cursor):
     """Runs each task on the reader's thread, when its rows are asked for."""
+
+    works = False
 
     def __init__(self, feed: Cursor, placement: Placement, context: Context) -> None:
         self._feed, self._placement, self._context = feed, placement, context
@@ -49,6 +52,8 @@ class Threaded(Cursor):
     The threads take turns to read the feed, so there is no dispatcher to hop through, and a feed that
     blocks holds up no result. Tasks are numbered as they are fed, and the reader takes them by number.
     """
+
+    works = False
 
     def __init__(self, feed: Cursor, placement: Placement, context: Context, ledger: Ledger, ahead: int | None) -> None:
         self._feed, self._placement, self._context = feed, placement, context
@@ -104,7 +109,8 @@ class Threaded(Cursor):
                     self._lifetime.spawn(self._placement.name, self._work)
             start = perf_counter()
             self._result_ready.wait()
-            self._tuner.awaited_seconds += perf_counter() - start
+            self._tuner.awaited_seconds += (waited := perf_counter() - start)
+            waited_for_input(waited)
         self._account.adjust(-result.size)
         self._window = self._allowed() + widen
         if result.collected:

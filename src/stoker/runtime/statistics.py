@@ -24,6 +24,8 @@ MOST_SPANS = 512
 _MOST_STACKS = 2000
 _MOST_INNER_METERS = 64
 _WEIGHED_EVERY = 16  # chunks
+# An operator whose chunks have all taken less than this, for that many, is taken to spend its time computing.
+_BRIEF_SECONDS, _CAREFUL_CHUNKS = 0.00025, 16
 _STALL_SECONDS = 0.001  # After this long off the CPU, it is worth asking the system whether it had no core to give.
 
 
@@ -58,10 +60,14 @@ _local = _Local()
 def waited_for_storage(seconds: float, size: int, requests: int = 0) -> None:
     """Counts towards the meter that is running on this thread, if any. Call it on the thread that waited."""
     if meter := _local.activity.meter:
-        with meter._lock:
-            meter.storage_seconds += seconds
-            meter.storage_bytes += size
-            meter.requests += requests
+        meter.storage_seconds += seconds
+        meter.storage_bytes += size
+        meter.requests += requests
+
+
+def waited_for_input(seconds: float) -> None:
+    """Keeps a wait for another stage out of the meters that are running on this thread."""
+    _local.activity.seconds += seconds
 
 
 class Totals(NamedTuple):
@@ -94,40 +100,56 @@ class Meter:
         self.remote_seconds = self.remote_cpu_seconds = 0.0
         self.spans: deque[Span] = deque(maxlen=MOST_SPANS)
         self.stacks: dict[Stack, int] = {}
+        self._careful_until = _CAREFUL_CHUNKS
         self._lock = threading.Lock()
 
     def measure(self, call: Callable[..., Result], *arguments: Any) -> Result:
         activity = _local.activity
         outer, activity.meter = activity.meter, self
+        # Reading the CPU clock is a system call, which would show on an operator that takes only microseconds.
+        brief = self.chunks % _WEIGHED_EVERY and self.chunks > self._careful_until
         # Each clock is read net of what meters have claimed, which leaves out those that run inside this one.
-        began = perf_counter()
-        start, start_cpu = began - activity.seconds, thread_time() - activity.cpu_seconds
-        start_gil = gil_wait_seconds() - activity.gil_seconds
+        start = perf_counter() - activity.seconds
+        if not brief:
+            start_cpu, start_gil = thread_time() - activity.cpu_seconds, gil_wait_seconds() - activity.gil_seconds
         try:
             chunk = call(*arguments)
         finally:
             activity.meter = outer
-        cpu_seconds, ended = thread_time() - activity.cpu_seconds - start_cpu, perf_counter()
-        seconds, gil_seconds = ended - activity.seconds - start, gil_wait_seconds() - activity.gil_seconds - start_gil
+        if not brief:
+            cpu_seconds = thread_time() - activity.cpu_seconds - start_cpu
+        ended = perf_counter()
+        seconds = ended - activity.seconds - start
+        if not brief:
+            self._look_closer(activity, chunk, seconds - cpu_seconds, gil_wait_seconds() - start_gil)
+        if seconds > _BRIEF_SECONDS:
+            self._careful_until = self.chunks + _CAREFUL_CHUNKS
+        if brief:
+            cpu_seconds = min(seconds, _BRIEF_SECONDS)
         activity.seconds += seconds
         activity.cpu_seconds += cpu_seconds
-        activity.gil_seconds += gil_seconds
-        with self._lock:
-            self.seconds += seconds
-            self.cpu_seconds += cpu_seconds
-            self.gil_seconds += gil_seconds
-            if seconds - cpu_seconds > _STALL_SECONDS:
-                self.core_seconds += activity.waited_for_core(seconds - cpu_seconds - gil_seconds)
-            if chunk is not None:
-                rows = len(chunk.tags)
-                if rows and not (self.chunks % _WEIGHED_EVERY and self.weighed_rows):
-                    self.weighed_rows += rows
-                    self.weighed_bytes += chunk.block.nbytes()
-                self.chunks += 1
-                self.rows += rows
-                self.failures += len(chunk.failures)
-                self.spans.append((ended - seconds, ended, activity.name, rows))
+        # The GIL changes hands only at calls and loops, so these sums need no lock.
+        self.seconds += seconds
+        self.cpu_seconds += cpu_seconds
+        if chunk is not None:
+            rows, failures = len(chunk.tags), len(chunk.failures)
+            self.chunks += 1
+            self.rows += rows
+            self.failures += failures
+            self.spans.append((ended - seconds, ended, activity.name, rows))
         return chunk
+
+    def _look_closer(self, activity: Activity, chunk: Chunk | None, stalled: float, gil_seconds: float) -> None:
+        gil_seconds -= activity.gil_seconds
+        activity.gil_seconds += gil_seconds
+        self.gil_seconds += gil_seconds
+        if stalled > _STALL_SECONDS:
+            core_seconds = activity.waited_for_core(stalled - gil_seconds)
+            self.core_seconds += core_seconds
+        if not (self.chunks % _WEIGHED_EVERY and self.weighed_rows) and chunk:
+            rows, size = len(chunk), chunk.block.nbytes()
+            self.weighed_rows += rows
+            self.weighed_bytes += size
 
     def sampled(self, stack: Stack, count: int = 1) -> None:
         with self._lock:
