@@ -19,10 +19,12 @@ class Group:
 
     def __init__(self, wanted: bool) -> None:
         self._torch: Any = sys.modules.get("torch")
-        self._dist: Any = getattr(self._torch, "distributed", None)
-        joined = wanted and bool(self._dist) and self._dist.is_available() and self._dist.is_initialized()
-        self.rank: int = self._dist.get_rank() if joined else 0
-        self.size: int = self._dist.get_world_size() if joined else 1
+        self._dist: Any = sys.modules.get("torch.distributed") if wanted else None
+        self.rank, self.size = self._place()
+
+    def _place(self) -> tuple[int, int]:
+        joined = self._dist and self._dist.is_available() and self._dist.is_initialized()
+        return (self._dist.get_rank(), self._dist.get_world_size()) if joined else (0, 1)
 
     def sum(self, array: Array) -> None:
         """In place."""
