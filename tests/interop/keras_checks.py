@@ -139,6 +139,20 @@ def test_padding_weighs_nothing_and_classes_weigh_what_they_are_given():
     assert history["mae"] == pytest.approx([np.mean(range(0, ROWS, 2))])
 
 
+def test_padding_weighs_nothing_in_each_output_whatever_its_rank():
+    def make(n):
+        targets = {"steps": np.full((4, 2), n, "float32"), "whole": np.float32([n, n]), "tags": np.full(4, n < 21, int)}
+        return np.ones((4, 2), "float32"), targets
+
+    given = keras.Input((4, 2))
+    model = keras.Model(given, {"steps": given * 0, "whole": given[:, 0] * 0, "tags": given * 0.5})
+    metrics = {"steps": "mae", "whole": "mae", "tags": "sparse_categorical_accuracy"}
+    model.compile(loss=metrics | {"tags": "sparse_categorical_crossentropy"}, weighted_metrics=metrics)
+    data = stoker.range(ROWS).map(make).distribute(1, 2, even="pad").batch(4, mask=True).to_keras()
+    got = model.evaluate(data, verbose=0, return_dict=True)
+    assert [got[f"{name}_{metric}"] for name, metric in metrics.items()] == pytest.approx([11, 11, 1 / 11])
+
+
 @pytest.mark.skipif(keras.backend.backend() == "tensorflow", reason="to_device is for torch and JAX")
 def test_batches_may_be_on_the_device_already():
     device = "cpu" if keras.backend.backend() == "torch" else pytest.importorskip("jax").devices()[0]

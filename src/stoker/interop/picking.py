@@ -32,7 +32,9 @@ class Picker:
         if self._masked and isinstance(batch, tuple) and len(batch) > 1 and _is_mask(batch[-1]):
             batch, valid = batch[0] if len(batch) == 2 else batch[:-1], batch[-1]
         x, y, weights = self._parts(batch)
-        layout, leaves = nests.flatten((x, y, weighted(weights, valid)))
+        if valid is not None:
+            weights = _spread(weighted(None, valid), y) if weights is None else weighted(weights, valid)
+        layout, leaves = nests.flatten((x, y, weights))
         picked: tuple[Any, Any, Any] = plain(layout).build(leaves)
         return picked
 
@@ -53,12 +55,16 @@ class Picker:
 
 def weighted(weights: Any, rows: Any) -> Any:
     """`weights`, a nest or None, times one factor for each row."""
-    if rows is None:
-        return weights
     if weights is None:
         return rows.float() if nests.is_tensor(rows) else rows.astype("float32")
     layout, leaves = nests.flatten(weights)
     return layout.build([leaf * rows.reshape(-1, *[1] * (leaf.ndim - 1)) for leaf in leaves])
+
+
+def _spread(rows: Any, targets: Any) -> Any:
+    """Keras lines weights up with the last axes of a loss, which for sequences or images are not the rows."""
+    layout, leaves = nests.flatten(targets)
+    return layout.build([rows.reshape(-1, *[1] * (getattr(leaf, "ndim", 1) - 1)) for leaf in leaves])
 
 
 def _is_mask(value: Any) -> bool:
