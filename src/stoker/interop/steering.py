@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from stoker.errors import PipelineError
-from stoker.loader import state as saved
 from stoker.loader.iterator import Progress
 from stoker.loader.loader import Loader, _lap_of
 from stoker.loader.state import WHOLE, Place
@@ -42,8 +41,9 @@ def bookmark(loader: Loader) -> Progress:
 
 
 def state_at(loader: Loader, mark: Progress) -> dict[str, Any]:
-    root = loader._plan or loader._planned()
-    return saved.save(mark.place(root), loader._signature, root.own_share())
+    then = copy.copy(loader)
+    then._latest = mark
+    return then.state_dict()
 
 
 def elements_left(loader: Loader, states: Sequence[dict[str, Any]]) -> int:
