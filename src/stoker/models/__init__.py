@@ -1,0 +1,1 @@
+"""Models as pipeline stages, on machines with little memory."""
