@@ -38,11 +38,12 @@ class _Loop:
 
     async def _until_idle(self) -> None:
         global _current
-        while _current is self:
+        while True:
             await asyncio.sleep(_IDLE_SECONDS)
             with _lock:
-                if not self.used and len(asyncio.all_tasks()) == 1 and _current is self:
+                if not self.used and len(asyncio.all_tasks()) == 1:
                     _current = None
+                    return
                 self.used = False
 
 
