@@ -95,6 +95,9 @@ class DeviceTensor(torch.Tensor):
         self.gpu.current_stream().synchronize()
         return self.values_.clone()
 
+    def tolist(self):
+        return self.cpu().tolist()
+
     def __repr__(self):
         return f"DeviceTensor({tuple(self.shape)}, {self.dtype})"
 

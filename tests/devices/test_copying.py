@@ -80,6 +80,7 @@ def test_read_only_strided_swapped_empty_and_scalar_arrays_keep_their_values(dev
         grid.T,
         grid.astype(">f4"),
         grid[:0],
+        grid[:1][::-1],
         np.float32(3),
         np.broadcast_to(grid[0], (2, 4)),
     )
@@ -159,7 +160,7 @@ def test_epochs_length_count_peek_and_indexing_are_those_of_the_host(device):
 
 
 def test_a_state_is_the_hosts_at_every_step_and_resumes(gpu):
-    host = stoker.range(14).shuffle(5).batch(3)
+    host = stoker.range(14).shuffle().batch(3)
     whole = values(host.loader())
     with host.loader() as theirs, host.to_device("cuda").loader() as ours:
         for step, _ in enumerate(zip(ours, theirs, strict=True), 1):
@@ -231,7 +232,7 @@ def test_maps_in_processes_feed_the_device():
 def test_take_skip_shard_repeat_and_prefetch_may_follow():
     dataset = stoker.range(10).batch(2).to_device("cpu").skip(1).prefetch(2).shard(2, 0).repeat(2).take(3)
     assert (len(dataset), values(dataset)) == (3, [[2, 3], [6, 7], [2, 3]])
-    assert "batch(2).to_device(cpu).skip(1).shard(2, 0).repeat(2).take(3).prefetch(2)" in repr(dataset)
+    assert "batch(2).to_device('cpu').skip(1).shard(2, 0).repeat(2).take(3).prefetch(2)" in repr(dataset)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,13 @@
 """Which maps move to the device, and that the output, the draws and the state do not depend on it."""
 
+import io
+
 import jax
 import numpy as np
 import pytest
 import torch
 from devices_kit import assert_same, home, is_on, on_device, pictures
+from PIL import Image
 
 import stoker
 from stoker import transforms as T
@@ -143,6 +146,18 @@ def test_a_cast_from_or_to_a_dtype_that_the_device_lacks_is_done_on_the_host():
     device, wide = jax.local_devices()[0], stoker.from_arrays(np.full((4, 2), 0.1))
     assert_as_on_the_host(wide.map(T.Cast("float32")).batch(2), device, 0)  # A warning would fail it.
     assert "lacks int64" in numbers().map(T.Cast("int64")).batch(2).to_device(device).explain()
+
+
+def test_a_crop_and_resize_stay_with_the_decoding_before_them():
+    def encoded(n):
+        Image.fromarray(pictures(size=(20 + n, 30)).peek()["image"]).save(file := io.BytesIO(), "JPEG")
+        return {"image": file.getvalue()}
+
+    decoded = stoker.range(4).map(encoded).map(T.DecodeImage()).map(T.Resize(16)).map(T.CenterCrop(8))
+    loader = assert_as_on_the_host(decoded.map(T.RandomFlip()).map(NORMALIZE).batch(2), "cpu")
+    assert on_device(loader) == ["map(RandomFlip)", "map(Normalize)"]
+    assert "map(CenterCrop) runs on the host, as does all before it: it stays with the decoding" in loader.explain()
+    assert "map(DecodeImage + Resize + CenterCrop, fused)" in loader.explain()
 
 
 def test_rows_that_are_clips_get_the_draws_of_their_frames():
@@ -321,6 +336,6 @@ def test_auto_gives_the_hosts_output_whichever_cut_wins(gpu):
 def test_the_table_has_every_transform_and_agrees_with_what_moves():
     table = {line.operator: line for line in capabilities()}
     assert set(T.__all__) <= set(table)
-    for transform in (T.Resize(4), T.OneHot(3), T.CutMix(num_classes=3)):
+    for transform in (T.DecodeImage(), T.Resize(4), T.OneHot(3), T.CutMix(num_classes=3)):
         moved = on_device(pictures().batch(2).map(transform).to_device("cpu"))
         assert table[transform.name].on_device == bool(moved) == (transform.name != "DecodeImage")

@@ -43,6 +43,16 @@ def test_a_slow_step_on_a_stream_of_its_own_reads_every_batch_intact():
 
 
 @needs_cuda
+def test_a_tensor_that_a_map_has_made_on_the_gpu_is_waited_for():
+    def late(n):
+        torch.cuda._sleep(2_000_000)
+        return torch.full((65536,), n, device="cuda")
+
+    dataset = stoker.range(16).map(late, executor="threads").map(lambda x: x * 2, device_ok=True).to_device("cuda")
+    assert [batch.unique().item() for batch in dataset] == list(range(0, 32, 2))
+
+
+@needs_cuda
 def test_workers_run_while_cuda_is_live_in_the_parent():
     live = torch.ones(1, device="cuda")
     dataset = stoker.range(64).map(lambda n: np.full(4, n, np.float32)).batch(8).to_device("cuda")

@@ -39,7 +39,7 @@ def test_slow_copies_through_two_pinned_buffers_leave_every_batch_intact(gpu):
 
 def test_a_buffer_that_is_reused_before_its_copy_ends_would_spoil_batches(gpu, monkeypatch):
     def hasty(lane, arrays):
-        return [lane.device.tensor(a).to(lane.device.target, non_blocking=True) for a in lane._staged(arrays)]
+        return list(map(lane._started, lane._staged(arrays)))
 
     monkeypatch.setattr(pytorch._StreamLane, "upload", hasty)
     with pytest.raises(AssertionError, match="Not equal"):
@@ -140,7 +140,7 @@ def test_the_wait_for_a_copy_is_metered_as_the_device_copy(gpu):
     (meter,) = [meter for owner, meter in meters.items() if type(owner).__name__ == "Copy"]
     assert meter.rows == 12
     assert meter.seconds >= 12 * 0.01
-    assert "to_device(cuda:0): device copy" in loader.explain()
+    assert "to_device('cuda:0'): device copy" in loader.explain()
 
 
 def test_a_copy_that_fails_is_raised_in_its_place_and_names_the_batch(gpu, monkeypatch):

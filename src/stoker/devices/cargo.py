@@ -103,16 +103,16 @@ def _is_numeric(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biufc" or dtype.type.__module__ == "ml_dtypes"
 
 
-def held_dtype(dtype: np.dtype[Any], device: Device) -> np.dtype[Any] | None:
+def _held_dtype(dtype: np.dtype[Any], device: Device) -> np.dtype[Any] | None:
     """The widest dtype of the same kind that the device has."""
     dtype = dtype if dtype.isnative else dtype.newbyteorder()
     if device.holds(dtype):
         return dtype
-    return held_dtype(np.dtype(_NARROWER[dtype.name]), device) if dtype.name in _NARROWER else None
+    return _held_dtype(np.dtype(_NARROWER[dtype.name]), device) if dtype.name in _NARROWER else None
 
 
 def _held(array: Array, path: str, device: Device, rounded: set[str] | None) -> Array:
-    dtype = held_dtype(array.dtype, device)
+    dtype = _held_dtype(array.dtype, device)
     if dtype is not None and dtype.itemsize == array.itemsize:
         return array.astype(dtype, copy=False)
     lack = f"{path} is {array.dtype.name}, which {device.name} lacks"

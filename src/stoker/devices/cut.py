@@ -22,7 +22,7 @@ _UNMARKED = "its function is not marked with device_ok=True"
 _BARRIER = "prefetch is a barrier"
 _NOT_STACKING = "only a batch that does nothing but stack can have maps moved past it"
 _OTHER = "only maps and batch can run on a device"
-_FUSED = "it is fused with the decoding before it"
+_FUSED = "it stays with the decoding before it, so that the two can be fused"
 
 
 class Cut(NamedTuple):
@@ -71,18 +71,23 @@ def _obstacle(node: Node, device: Device, padded: bool) -> str | None:
         return "it is the source"
     if isinstance(node, Batch):
         return "only the last batch can have maps moved past it" if _stacks(node) else _NOT_STACKING
+    if (transform := _transform_of(node)) and transform.host_only:
+        return transform.host_only
     if not isinstance(step, DeviceMap | TransformStep):
         return _UNMARKED if type(step) is Map else _OTHER
     if step.given.executor:
         return f"it was given executor={step.given.executor!r}"
-    if not isinstance(step, TransformStep):
+    if transform is None:
         return None
-    transform = step.transform
     if padded and transform.draws:
         return 'even="pad" repeats a row with its random draws, so they are made before the padding is'
     if isinstance(transform, Cast) and transform.dtype != "bfloat16" and not device.holds(np.dtype(transform.dtype)):
         return f"{device.name} lacks {transform.dtype}"
-    return _FUSED if _crops(type(transform)) and _follows_decoding(node.parent) else transform.host_only
+    return _FUSED if _crops(type(transform)) and _follows_decoding(node.parent) else None
+
+
+def _transform_of(node: Node) -> Transform | None:
+    return getattr(node.step, "transform", None) if isinstance(node, Apply) else None
 
 
 def _stacks(node: Batch) -> bool:
@@ -94,11 +99,9 @@ def _crops(kind: type[Transform]) -> bool:
 
 
 def _follows_decoding(node: Node) -> bool:
-    while isinstance(node, Apply) and isinstance(node.step, TransformStep):
-        if not isinstance(node.step.transform, Geometric):
-            return node.step.transform.name == "DecodeImage"
+    while isinstance(transform := _transform_of(node), Geometric):
         node = node.parent
-    return False
+    return transform is not None and transform.name == "DecodeImage"
 
 
 class Capability(NamedTuple):

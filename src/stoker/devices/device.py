@@ -19,6 +19,11 @@ class Device(ABC):
     threaded = True  # threads other than the consumer's may use it
     wider = ""  # how to make it hold the dtypes that it lacks, if there is a way
 
+    @property
+    def argument(self) -> str:
+        """As the user might have written it."""
+        return self.name
+
     def current(self) -> Device:
         """The device that its name stands for on this thread."""
         return self

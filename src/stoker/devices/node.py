@@ -26,8 +26,9 @@ from stoker.runtime.chunk import Chunk, Rows, State
 from stoker.runtime.cursor import Cursor
 from stoker.runtime.frozen import frozen
 from stoker.runtime.memory import Ledger
+from stoker.runtime.placement import Placement
 from stoker.runtime.ragged import Array
-from stoker.runtime.run import Context
+from stoker.runtime.run import Context, Resources
 
 _PLACEMENTS = ("device", "host", "auto")
 
@@ -52,7 +53,7 @@ class ToDevice(Node):
 
     def label(self) -> str:
         placement = "" if self.placement == "device" else f", placement={self.placement!r}"
-        return f"to_device({self.device.name}{placement})"
+        return f"to_device({self.device.argument}{placement})"
 
     def written(self) -> tuple[Sequence[Node], str]:
         end, followers = self._parts()
@@ -105,7 +106,7 @@ class ToDevice(Node):
             return find_cut(end, self.device, 0, "as asked")
         cut = find_cut(end, self.device)
         if self.verdict and self.verdict.moved < len(cut.steps):
-            return find_cut(end, self.device, self.verdict.moved, "it was no faster on the device")
+            return find_cut(end, self.device, self.verdict.moved, "moving more was no faster")
         return cut
 
     def _route(self) -> tuple[Route, Node, tuple[Step, ...]]:
@@ -156,6 +157,11 @@ class Transfer(Stage):
     def notes(self) -> Sequence[str]:
         return [self.route.remark or self.route.tail.device.how]
 
+    def _new_placement(self, resources: Resources, inline: bool) -> Placement:
+        placement = super()._new_placement(resources, inline)
+        placement.tuner.why = "one batch is made ready while another is copied"
+        return placement
+
     def open(self, scope: Scope, state: State | None) -> Cursor:
         resources = scope.resources
         cores = min(max(resources.cores // ranks.on_this_machine(), 1), resources.settings.workers or resources.cores)
@@ -171,7 +177,7 @@ class HandOver(Node):
     call: ToDevice
 
     def label(self) -> str:
-        return f"to_device({self.call.device.name}): hand over"
+        return f"to_device({self.call.device.argument}): hand over"
 
     def signature(self, rows_pinned: bool) -> str | None:
         return None

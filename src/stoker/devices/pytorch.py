@@ -36,6 +36,12 @@ def device_for(torch: Any, target: Any) -> Device:
     return (StreamDevice if streams else TorchDevice)(torch, target)
 
 
+@functools.cache  # A dtype's name is slow to work out.
+def _holds(torch: Any, kind: str, dtype: np.dtype[Any]) -> bool:
+    lacking = kind == "mps" and dtype.name in _LACKING_ON_MPS
+    return not lacking and isinstance(getattr(torch, dtype.name, None), torch.dtype)
+
+
 class TorchDevice(Device):
     def __init__(self, torch: Any, target: Any) -> None:
         self.torch, self.target, self.name = torch, target, str(target)
@@ -43,9 +49,12 @@ class TorchDevice(Device):
         self.threaded = target.type != "mps"
         self.how = "tensors share the batch's memory" if target.type == "cpu" else "by a plain copy"
 
+    @property
+    def argument(self) -> str:
+        return repr(self.name)
+
     def holds(self, dtype: np.dtype[Any]) -> bool:
-        lacking = self.target.type == "mps" and dtype.name in _LACKING_ON_MPS
-        return not lacking and isinstance(getattr(self.torch, dtype.name, None), self.torch.dtype)
+        return _holds(self.torch, self.target.type, dtype)
 
     def host_array(self, leaf: Any) -> Any:
         if not self.is_array(leaf):
@@ -62,16 +71,18 @@ class TorchDevice(Device):
         """A CPU tensor that shares the array's memory where it can, and holds the array."""
         if self.is_array(array):
             return array
-        array = np.require(array, requirements=["C", "A", "W"])
+        # Contiguous, aligned and writable. A reversed axis of length 1 passes for that, and torch refuses it.
+        array = array if array.flags.carray and min(array.strides, default=0) >= 0 else array.copy()
         if array.dtype.type.__module__ == "numpy":
             return self.torch.from_numpy(array.view(array.dtype.str))
         return self.torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(self.torch, array.dtype.name))
 
     def put(self, arrays: Sequence[Any]) -> list[Any]:
-        return [self.tensor(array).to(self.target) for array in arrays]
+        tensors = map(self.tensor, arrays)
+        return [tensor if tensor.device == self.target else tensor.to(self.target) for tensor in tensors]
 
     def finished(self, array: Any, path: str, by_row: bool) -> Any:
-        array = array.to(self.target)
+        array = array if array.device == self.target else array.to(self.target)  # Even an idle `to` drops the GIL.
         return array.contiguous() if array.layout == self.torch.strided else array
 
     def vectorised(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -140,11 +151,16 @@ class _StreamLane(Lane):
             yield
 
     def upload(self, arrays: Sequence[Any]) -> list[Any]:
-        device = self.device
         try:
-            return [device.tensor(array).to(device.target, non_blocking=True) for array in self._staged(arrays)]
+            return [self._started(array) for array in self._staged(arrays)]
         finally:
             self._event().synchronize()
+
+    def _started(self, array: Any) -> Any:
+        tensor, target = self.device.tensor(array), self.device.target
+        if tensor.device.type == target.type:  # A map has made it, on a stream that is unknown here.
+            self.device.module.synchronize(tensor.device)
+        return tensor.to(target, non_blocking=True, copy=True)
 
     def _staged(self, arrays: Sequence[Any]) -> Iterator[Any]:
         """Each array in the pinned buffer. One is copied to the device while the next is staged."""

@@ -160,7 +160,7 @@ class Copy(Step):
     then: Compute | None
 
     def label(self) -> str:
-        return f"to_device({self.route.tail.device.name}): device copy"
+        return f"to_device({self.route.tail.device.argument}): device copy"
 
     def apply(self, chunk: Chunk, context: Context) -> Chunk:
         route, statistics = self.route, context.statistics

@@ -32,7 +32,7 @@ class JaxDevice(Device):
             self.name = f"{getattr(target, 'spec', 'a sharding')} over {len(target.device_set)} JAX devices"
 
     def holds(self, dtype: np.dtype[Any]) -> bool:
-        return dtype.name not in ("float128", "complex256") and self.jax.dtypes.canonicalize_dtype(dtype) == dtype
+        return dtype.char not in "gG" and self.jax.dtypes.canonicalize_dtype(dtype) == dtype  # g: long double
 
     def is_array(self, value: Any) -> bool:
         return isinstance(value, self.jax.Array)
