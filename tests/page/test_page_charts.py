@@ -27,7 +27,9 @@ def point(page, share, lane):
 def painted(page):
     """The shares of the width at which the bottleneck's colour begins and ends."""
     return page.locator("canvas").evaluate("""canvas => {
-        const { data } = canvas.getContext("2d").getImageData(0, canvas.height * 0.75, canvas.width, 1);
+        const copy = new OffscreenCanvas(canvas.width, canvas.height).getContext("2d");  // Chromium warns of rereading.
+        copy.drawImage(canvas, 0, 0);
+        const { data } = copy.getImageData(0, canvas.height * 0.75, canvas.width, 1);
         const hot = Array.from({ length: canvas.width }, (_, x) => data[4 * x] > 200 && data[4 * x + 3] > 200);
         return [hot.indexOf(true) / canvas.width, hot.lastIndexOf(true) / canvas.width];
     }""")
@@ -49,6 +51,18 @@ def test_dragging_zooms_the_timeline_to_that_stretch(timeline):
     point(timeline, 0.3, lane=1)
     timeline.mouse.up()
     assert painted(timeline) == pytest.approx([0.2, 0.6], abs=0.01)
+
+
+def test_the_wheel_zooms_around_the_pointer_and_moves_sideways(timeline):
+    [plot] = boxes(timeline, ".st-timeline .st-plot")
+    canvas = timeline.locator("canvas")
+    for _ in range(2):  # Each turn zooms by e ** 0.3466, the root of 2.
+        canvas.dispatch_event(
+            "wheel", {"ctrlKey": True, "deltaY": -34.66, "clientX": plot["left"] + plot["width"] * 0.4}
+        )
+    assert painted(timeline) == pytest.approx([0.4, 0.8], abs=0.01)
+    canvas.dispatch_event("wheel", {"deltaX": plot["width"] / 4})
+    assert painted(timeline) == pytest.approx([0.15, 0.55], abs=0.01)
 
 
 def test_the_timeline_has_buttons_to_zoom_and_reset(timeline):

@@ -108,7 +108,7 @@ def test_advice_can_be_copied(show):
     ("report", "shown", "absent"),
     [
         (kit.healthy, ["Input is fine", "1% waiting"], ["bottleneck", "What to change"]),
-        (kit.too_short, ["Too short to judge", "No stacks were sampled", "Nothing was recorded"], ["%"]),
+        (kit.too_short, ["Too short to judge", "No stacks were sampled", "Nothing was recorded"], ["%", "Stages"]),
         (kit.watched, ["75% waiting for input", "no stages to show", "trainer"], ["Stages"]),
         (kit.bare, ["No stacks"], ["%", "None"]),
     ],

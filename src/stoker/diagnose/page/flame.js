@@ -20,6 +20,7 @@ function flame(chart) {
   let drawn = new Map();
 
   function draw(root) {
+    hideTip();
     zoomed = root;
     drawn = new Map();
     const shown = document.createDocumentFragment();
@@ -78,6 +79,10 @@ function flame(chart) {
   plot.addEventListener("mouseleave", hideTip);
   chart.querySelector("button").addEventListener("click", () => draw(everything));
   draw(everything);
+
+  // A thin, deep spike is left to scroll. The height stays, or a zoom would move the page under the pointer.
+  const depth = calls.reduce((most, call) => Math.max(most, call.count > everything.count / 100 ? call.depth : 0), 3);
+  plot.parentElement.style.height = `${Math.min((depth + 1.5) * ROW, plot.offsetHeight)}px`;
 }
 
 document.querySelectorAll(".st-flame").forEach(flame);

@@ -65,7 +65,7 @@ def _figures(report: Report) -> Iterator[Element]:
     if report.startup_seconds:
         first = f"{duration(report.first_wait_seconds)} to first element"
         yield figure("Start-up, not counted", duration(report.startup_seconds), "", first)
-    if report.cores and report.elements:
+    if report.busy_cores and report.elements:
         yield figure("Cores busy", f"{report.busy_cores:.1f}", f"of {report.cores}", "workers included")
     if report.memory_budget:
         yield figure(

@@ -42,9 +42,9 @@ COLUMNS = (
 
 
 def stages(report: Report) -> Element | None:
-    if not report.stages:
-        return None
     columns = [column for column in COLUMNS if any(getattr(stage, column.field) for stage in report.stages)]
+    if not columns:
+        return None
     titles = (
         el(
             "th",

@@ -49,7 +49,7 @@ def chart(report: Report) -> Element:
     )
     return section(
         "Timeline",
-        "The latest stretch of the run. Drag or Ctrl-scroll to zoom, or use the arrow keys, + and -.",
+        "The latest stretch of the run. Drag or Ctrl-scroll to zoom, Shift-scroll to move. Keys: arrows, + and -.",
         el(
             "div.timeline.panel",
             el(

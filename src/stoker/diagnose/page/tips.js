@@ -11,14 +11,14 @@ const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count =
 const tip = document.body.appendChild(make("div", "st-tip"));
 tip.setAttribute("role", "status");
 tip.hidden = true;
-let tipAnchor;
+let follow = () => {}; // keeps it beside its element when something scrolls
 
 // Shows `lines` beside an element, at the pointer if there is an event.
 function showTip(lines, anchor, event) {
   tip.replaceChildren(...lines.filter(Boolean).map((line) => make("div", "", line)));
   tip.hidden = false;
-  tipAnchor = event ? null : anchor;
-  placeTip(anchor, event);
+  follow = () => placeTip(anchor, event);
+  follow();
 }
 
 function placeTip(anchor, event) {
@@ -30,7 +30,6 @@ function placeTip(anchor, event) {
 
 function hideTip() {
   tip.hidden = true;
-  tipAnchor = null;
 }
 
 // Calls `act` with each key that is pressed alone. It returns whether the key meant anything.
@@ -51,4 +50,4 @@ for (const element of document.querySelectorAll("main [title]")) {
 }
 addEventListener("focusout", hideTip);
 addEventListener("keydown", (event) => event.key === "Escape" && hideTip());
-addEventListener("scroll", () => (tipAnchor?.isConnected ? placeTip(tipAnchor) : hideTip()), true);
+addEventListener("scroll", () => tip.hidden || follow(), true);
