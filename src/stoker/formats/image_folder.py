@@ -60,8 +60,8 @@ class ImageFolder(Table):
         files, numbers = self.files, tags[:, ORDINAL].tolist()
         contents: list[bytes | StorageError | None] = [None] * len(numbers)
         if not files.remote:
-            listed = [(os.fsencode(files.paths[number]), *files.versions[number][:2]) for number in numbers]
-            contents = [*_native.read_whole_files(listed)]
+            listed = [(os.fsencode(files.paths[number]), files.versions[number]) for number in numbers]
+            contents = [*_native.read_whole_files([(path, v.size, v.modified_ns) for path, v in listed])]
         if unread := [row for row, content in enumerate(contents) if content is None]:
             fetched = files.each(_read, [numbers[row] for row in unread], context.lifetime.check)
             for row, content in zip(unread, fetched, strict=True):

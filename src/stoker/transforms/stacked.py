@@ -17,19 +17,20 @@ from stoker.transforms.fields import Path
 
 
 class _Stacked(Columns):
-    """It keeps its rows as well, since from columns a `collate_fn` would get NumPy's numbers for Python's."""
+    """It keeps the other fields as rows too, since from columns a `collate_fn` would get NumPy's numbers."""
 
-    def __init__(self, layout: nests.Layout, leaves: list[Any], items: list[Any]) -> None:
+    def __init__(self, layout: nests.Layout, leaves: list[Any], others: list[Any], path: Path) -> None:
         super().__init__(layout, leaves)
-        self.items = items
+        self._others, self._path = others, path
 
     def take(self, index: Index) -> Block:
         if not isinstance(index, slice):
-            return Rows(self.items).take(index)
-        return _Stacked(self.layout, [leaf[index] for leaf in self.leaves], self.items[index])
+            return Rows(self.rows()).take(index)
+        return _Stacked(self.layout, [leaf[index] for leaf in self.leaves], self._others[index], self._path)
 
     def rows(self) -> list[Any]:
-        return self.items
+        images = fields.get(self.layout.build(self.leaves), self._path)
+        return [fields.put(other, self._path, image) for other, image in zip(self._others, images, strict=True)]
 
     def join(self, others: Sequence[Block]) -> Block:
         return Block.join(self, others)
@@ -40,23 +41,25 @@ def stacked(elements: list[Any], path: Path, images: Array, pool: _native.Pool) 
 
     It is None unless the elements are so alike that any slice of the columns is what stacking those rows would give.
     """
-    forms = set()
-    for element in elements:
-        layout, leaves = nests.flatten(element)
-        forms.add((layout, *map(_form, leaves)))
-    if len(forms) > 1 or None in forms.pop():
+    if not _alike(elements):
         return None
     for row, element in enumerate(elements):
         if (image := fields.get(element, path)).base is not images:
             images[row] = image
-    others = collate([fields.put(element, path, 0) for element in elements], pool)
-    return _Stacked(*nests.flatten(fields.put(others, path, images)), elements)
+    others = [fields.put(element, path, 0) for element in elements]
+    return _Stacked(*nests.flatten(fields.put(collate(others, pool), path, images)), others, path)
 
 
-def _form(leaf: Any) -> object:
-    """Equal for values that stack to one type and shape, and None where that is hard to tell."""
-    if type(leaf) is np.ndarray:
-        return (leaf.dtype, None, leaf.shape[1:]) if ragged.is_row(leaf) else (leaf.dtype, leaf.shape)
-    if type(leaf) is int:
-        return int if -(2**63) <= leaf < 2**63 else None
-    return type(leaf) if isinstance(leaf, float | bool | str | bytes | np.number | np.bool_ | None) else None
+def _alike(values: list[Any]) -> bool:
+    """Whether any of them would stack to the same types and shapes. It says no where that is hard to tell."""
+    first = values[0]
+    if len(set(map(type, values))) > 1:
+        return False
+    if type(first) is np.ndarray:
+        return len({(v.dtype, None, v.shape[1:]) if ragged.is_row(v) else (v.dtype, v.shape) for v in values}) == 1
+    if type(first) is int:
+        return bool(min(values) >= -(2**63) and max(values) < 2**63)
+    if (branch := nests.branch_of(first)) is None:
+        return isinstance(first, float | bool | str | bytes | np.number | np.bool_ | None)
+    keys = set(map(tuple if type(first) is dict else nests.branch_of, values))
+    return len(keys) == 1 and all(_alike(branch.children(values, key)) for key in branch.keys)
