@@ -146,7 +146,7 @@ void Nearest::screen_rows(Matrix rows, const std::function<void(size_t, const Bo
   const double unit = screen_.precision == Precision::kInt16 ? kInt16Length * kInt16Length : 1;
   const bool in_range = scale_ > 1e-100 && scale_ < 1e100;
   // A few rows make smaller blocks, so that every thread has one.
-  const size_t block = rows.rows < kBlockRows * team.size() ? kTileRows : kBlockRows;
+  const size_t block = std::clamp(rows.rows / team.size() / kTileRows * kTileRows, kTileRows, kBlockRows);
   const double nanoseconds = rows.rows * (columns_ * (0.02 * words_ + 0.3) + rows.width);
   team.run((rows.rows + block - 1) / block, nanoseconds, [&](size_t task, size_t member) {
     Scratch& scratch = scratch_[member];
@@ -202,15 +202,19 @@ void Nearest::search(Matrix rows, int32_t* labels, double* distances) {
   });
 }
 
-void Nearest::within(Matrix rows, const double* limits, Matrix out) {
+std::vector<Nearest::Pair> Nearest::within(Matrix rows, const double* limits) {
+  std::vector<std::vector<Pair>> found(rows.rows);
   screen_rows(rows, [&](size_t i, const Bounds& bounds, Scratch&) {
     const double base = bounds.length * bounds.length - bounds.slack, unit = scale_ * scale_;
     for (size_t j = 0; j < centres_.rows; ++j) {
-      const bool beyond = bounds.lows && (base + bounds.lows[j]) * unit > limits[j];
-      const double distance = beyond ? kInfinity : squared_distance(rows[i], centres_[j], rows.width);
-      out[i][j] = distance < limits[j] ? distance : kInfinity;
+      if (bounds.lows && (base + bounds.lows[j]) * unit > limits[j]) continue;
+      const double distance = squared_distance(rows[i], centres_[j], rows.width);
+      if (distance < limits[j]) found[i].push_back({int64_t(i), int64_t(j), distance});
     }
   });
+  std::vector<Pair> pairs;
+  for (const std::vector<Pair>& some : found) pairs.insert(pairs.end(), some.begin(), some.end());
+  return pairs;
 }
 
 }  // namespace stoker

@@ -19,8 +19,13 @@ class Nearest {
   void aim(Matrix centres);
   // Each row's nearest centre, the first of equals, and its squared distance. A row that is not finite gets -1.
   void search(Matrix rows, int32_t* labels, double* distances);
-  // The squared distance from each row to each centre j if it is below limits[j], and else infinity.
-  void within(Matrix rows, const double* limits, Matrix out);
+
+  struct Pair {
+    int64_t row, centre;
+    double distance;
+  };
+  // The pairs whose squared distance is below their centre's limit, in order.
+  std::vector<Pair> within(Matrix rows, const double* limits);
 
   Team team;
 

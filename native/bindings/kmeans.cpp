@@ -41,10 +41,12 @@ class Searcher {
     without_gil([&] { encoded().search(from, labels.data(), distances.data()); });
   }
 
-  void within(Input rows, Column<const double> limits, Output out) {
-    const Matrix from = rows_of(rows), to = matrix(out, from.rows, centres_.rows);
+  nb::bytes within(Input rows, Column<const double> limits) {
+    const Matrix from = rows_of(rows);
     require(limits.size() == centres_.rows, "one limit for each centre");
-    without_gil([&] { encoded().within(from, limits.data(), to); });
+    std::vector<Nearest::Pair> pairs;
+    without_gil([&] { pairs = encoded().within(from, limits.data()); });
+    return nb::bytes(pairs.data(), pairs.size() * sizeof(Nearest::Pair));
   }
 
   void distances(Input rows, Output out) {
@@ -106,7 +108,7 @@ void bind_kmeans(nb::module_& module) {
       .def(nb::init<const std::string&, size_t>())
       .def("aim", &Searcher::aim, in_place)
       .def("search", &Searcher::search, nb::arg(), in_place, in_place)
-      .def("within", &Searcher::within, nb::arg(), nb::arg(), in_place)
+      .def("within", &Searcher::within)
       .def("distances", &Searcher::distances, nb::arg(), in_place)
       .def("add", &Searcher::add, nb::arg(), nb::arg(), in_place)
       .def("move", &Searcher::move, in_place, in_place, nb::arg());

@@ -86,9 +86,9 @@ def test_distances_within_a_bound_are_exact(screen):
         expected = squares(rows, centres)
         bounds = np.nextafter(np.sort(expected, axis=0)[5], np.inf)
         searcher.aim(centres)
-        np.testing.assert_array_equal(
-            searcher.within(rows, bounds), np.where(expected < bounds, expected, np.inf), name
-        )
+        *pairs, distances = searcher.within(rows, bounds)
+        np.testing.assert_array_equal(pairs, np.nonzero(expected < bounds), name)
+        np.testing.assert_array_equal(distances, expected[expected < bounds], name)
 
 
 def test_a_fit_depends_on_neither_the_screen_nor_the_threads(monkeypatch):

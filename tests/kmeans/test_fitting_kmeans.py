@@ -122,6 +122,7 @@ def test_max_steps_takes_no_more_from_an_iterator():
     assert_allclose(model.cluster_centers_, by_the_rule(START, BATCHES[:2]))
     assert len(list(batches)) == 4
     assert KMeans(6).fit(BATCHES, epochs=None, max_steps=20).n_steps_ == 20
+    assert KMeans(6).fit(iter(BATCHES), epochs=None, max_steps=20).n_steps_ == 6
 
 
 def test_tol_ends_an_endless_dataset_and_its_threads():
@@ -162,7 +163,8 @@ def test_memory_does_not_grow_with_the_stream():
 
 
 def test_the_seed_decides_the_result():
-    fits = [KMeans(20, init="random", random_state=seed).fit(ROWS).cluster_centers_ for seed in (1, 1, 2)]
+    batches = stoker.from_arrays(ROWS).shuffle().batch(100)
+    fits = [KMeans(20, init="random", random_state=seed).fit(batches).cluster_centers_ for seed in (1, 1, 2)]
     assert_array_equal(fits[0], fits[1])
     assert not np.array_equal(fits[0], fits[2])
 

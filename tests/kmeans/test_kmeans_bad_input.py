@@ -81,10 +81,12 @@ def test_an_error_of_the_users_iterator_keeps_its_type(model):
         model.fit(batches())
 
 
-@pytest.mark.parametrize("limit", [{}, {"max_steps": 99}])
-def test_an_iterator_cannot_give_a_second_epoch(model, limit):
-    with pytest.raises(stoker.StokerError, match=r"only once|no rows in epoch 1"):
-        model.fit(iter([ROWS]), epochs=2, **limit)
+def test_an_iterator_cannot_give_a_second_epoch(model):
+    batches = iter([ROWS])
+    with pytest.raises(PipelineError, match="only once"):
+        model.fit(batches, epochs=2)
+    with pytest.raises(DataError, match="no rows in epoch 1"):
+        model.fit(stoker.from_generator(lambda: batches), epochs=2)
 
 
 def test_values_that_no_centre_can_follow_are_refused():

@@ -42,8 +42,8 @@ def test_ranks_with_any_numbers_of_batches_agree_with_one_process(ranks, first, 
 @pytest.mark.parametrize("even", [None, "drop"])
 def test_a_distributed_dataset_gives_the_centres_of_the_whole(ranks, even):
     rows = stoker.from_arrays(ROWS).shuffle()
-    models = ranks.run(2, lambda rank: KMeans(8).fit(rows.distribute(even=even).batch(50).loader(), epochs=2))
-    assert_same(models, KMeans(8).fit(rows.batch(100).loader(), epochs=2))
+    models = ranks.run(2, lambda rank: KMeans(8).fit(rows.distribute(even=even).batch(50), epochs=2))
+    assert_same(models, KMeans(8).fit(rows.batch(100), epochs=2))
 
 
 def test_partial_fit_sums_over_ranks_with_the_first_ranks_seed(ranks):

@@ -57,8 +57,7 @@ def demo(records: Annotated[int, typer.Option(min=1, help="How many to write. Ea
         batches = read_tfrecord(paths, _FEATURES, index=os.path.join(folder, "index")).shuffle().batch(_BATCH_SIZE)
         order = _check(batches, sample, bars)
         model, rate, report = _cluster(batches, sample, bars)
-        with batches.loader() as loader:
-            labels = model.predict(loader)
+        labels = model.predict(batches)
     print("\nEvery record came once, with the values that were written.")
     print(f"Clustered {_EPOCHS} epochs at {rate:,.0f} records/s, with the choice of first centres and the checksums.")
     found = _found(labels, order % sample.clusters)

@@ -116,7 +116,8 @@ def _pick(batch: Any, key: Any, name: str) -> Any:
             return batch[0]
         return batch
     try:
-        return getattr(batch, key) if isinstance(key, str) and not isinstance(batch, Mapping) else batch[key]
+        is_field = isinstance(key, str) and (isinstance(batch, tuple) or dataclasses.is_dataclass(batch))
+        return getattr(batch, key) if is_field else batch[key]
     except (LookupError, TypeError, AttributeError):
         raise DataError(f"{name} has nothing under key={key!r}: it has {parts}.") from None
 
@@ -132,6 +133,11 @@ class Source:
         self.one_shot = isinstance(data, Iterator)
         self.reads_ahead = self.is_array or isinstance(data, Dataset | Loader | list | tuple)
         self._array: Array | None = None
+        self._own_loader: Loader | None = None
+
+    def close(self) -> None:
+        if self._own_loader:
+            self._own_loader.close()
 
     def length(self, batch_size: int) -> int | None:
         """The batches in a pass, where that is known."""
@@ -154,6 +160,9 @@ class Source:
                 f"KMeans takes an array, a dataset or an iterable of batches, but got {type(self._data).__name__}. "
                 "To read files, pass a dataset such as stoker.read_tfrecord(...).batch(1024)."
             )
+        if isinstance(self._data, Dataset):
+            # One loader for all passes keeps its buffers, and starts at epoch 0 whoever has read the dataset before.
+            self._data = self._own_loader = self._data.loader()
         with _iterating(self._data) as elements:
             for number, element in enumerate(elements):
                 rows = matrix_of(element, self._key, f"Batch {number}")

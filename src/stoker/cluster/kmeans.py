@@ -92,7 +92,9 @@ class KMeans(Clusterer):
         if epochs is None and max_steps is None and settings.mini_batch and not settings.tol:
             raise PipelineError("With epochs=None this would never end. Give max_steps, or a tol above 0.")
         source, group = Source(data, key, settings.cosine), Group(settings.distributed)
-        if source.one_shot and epochs != 1 and not max_steps:
+        if source.one_shot and epochs is None and settings.mini_batch:
+            epochs = 1
+        if source.one_shot and epochs != 1:
             raise PipelineError(
                 f"An iterator can be read only once, but epochs={epochs}. Pass a list, or stoker.from_generator(fn)."
             )
@@ -228,5 +230,5 @@ class KMeans(Clusterer):
     def _each(self, source: Source, centres: Array, work: Callable[[Search, Batch], T]) -> list[T]:
         search = new_search(self.device)
         search.aim(centres)
-        with contextlib.closing(source.in_order()) as batches:
+        with contextlib.closing(source), contextlib.closing(source.in_order()) as batches:
             return [work(search, batch) for batch in batches]

@@ -15,6 +15,7 @@ from stoker.errors import PipelineError
 from stoker.machine import limits
 from stoker.runtime.ragged import Array
 
+_PAIR = np.dtype([("row", np.int64), ("centre", np.int64), ("distance", np.float64)])
 _TORCH_CELLS = 1 << 24  # of the matrix of distances, at a time
 
 
@@ -35,11 +36,10 @@ class Search:
         self._native.search(rows, labels, distances)
         return labels, distances
 
-    def within(self, rows: Array, bounds: Array) -> Array:
-        """The squared distance from each row to each centre if it is below that centre's bound, and else infinity."""
-        out = np.empty((len(rows), len(self._centres)))
-        self._native.within(rows, bounds, out)
-        return out
+    def within(self, rows: Array, bounds: Array) -> tuple[Array, Array, Array]:
+        """The row, the centre and the squared distance of each pair that is nearer than its centre's bound."""
+        pairs = np.frombuffer(self._native.within(rows, bounds), _PAIR)
+        return pairs["row"].copy(), pairs["centre"].copy(), pairs["distance"].copy()
 
     def distances(self, rows: Array) -> Array:
         out = np.empty((len(rows), len(self._centres)))

@@ -12,8 +12,8 @@ from stoker.cluster.search import Search
 from stoker.cluster.updates import Centres
 from stoker.runtime.ragged import Array
 
-_DRAWN, _FARTHEST = 18, 6  # the candidates of a round
-_MOST_PICKS = 6  # from one round
+_DRAWN, _FARTHEST = 8, 4  # the candidates of a round
+_MOST_PICKS = 4  # from one round
 _MOST_STARTS, _MOST_ITERATIONS = 10, 30
 # Multiplications to spend on polishing a start: a few tens of milliseconds. Large problems go without.
 _BUDGET = 500_000_000
@@ -59,21 +59,19 @@ def _plus_plus(sample: Array, count: int, search: Search, rng: np.random.Generat
     """
     search.aim(sample)
     picks = [int(rng.integers(len(sample)))]
-    closest = search.within(sample[picks], np.full(len(sample), np.inf))[0]
+    closest = search.within(sample[picks], np.full(len(sample), np.inf))[2]
     while len(picks) < count:
         mass = np.cumsum(closest)
         drawn = np.searchsorted(mass, rng.random(_DRAWN) * mass[-1], side="right").clip(max=len(sample) - 1)
         strides = range(min(_FARTHEST, len(sample)))
         candidates = np.append(drawn, [first + _FARTHEST * closest[first::_FARTHEST].argmax() for first in strides])
-        distances = search.within(sample[candidates], closest).ravel()
-        cells = np.flatnonzero(distances < np.inf)
-        (owners, rows), distances = np.divmod(cells, len(sample)), distances[cells]
+        owners, rows, distances = search.within(sample[candidates], closest)
         for turn in range(min(_MOST_PICKS, 1 + len(picks) // 4, 1 + (count - len(picks)) // 12)):
             gains = np.bincount(owners, np.maximum(closest[rows] - distances, 0), len(candidates))
             winner = gains.argmax()
             if turn and not gains[winner]:
                 break
             picks.append(int(candidates[winner]))
-            won = owners == winner
+            won = slice(*np.searchsorted(owners, [winner, winner + 1]))
             closest[rows[won]] = np.minimum(closest[rows[won]], distances[won])
     return picks

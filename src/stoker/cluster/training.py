@@ -110,6 +110,7 @@ class Training:
         settings, group = self._settings, self._group
         seed = group.decide(settings.seed)
         with contextlib.ExitStack() as stack:
+            stack.callback(source.close)
             search = group.attempt(lambda: new_search(settings.device))
             helper = None if source.reads_ahead else stack.enter_context(ThreadPoolExecutor(1, "stoker-kmeans"))
             bar = stack.enter_context(self._bar(source, epochs, max_steps)) if self._shows_bar else None
