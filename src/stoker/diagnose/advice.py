@@ -46,7 +46,7 @@ def advise(costs: Costs) -> tuple[Advice, ...]:
         ranked.append(next(idea for idea in tier if idea.rate >= _NEARLY * max(other.rate for other in tier)))
         ideas = [idea for idea in ideas if idea.kind != ranked[-1].kind]
     return tuple(
-        Advice(idea.kind, idea.text, idea.code, idea.rate, idea.rate * costs.seconds, idea.op and idea.op.id)
+        Advice(idea.kind, idea.text, idea.code, idea.rate, idea.rate * costs.seconds, idea.op.id if idea.op else None)
         for idea in ranked
     )
 

@@ -65,7 +65,7 @@ def report_on_pipeline(history: History) -> Report:
     workers_cpu = sum(t.remote_cpu_seconds for t, op in zip(totals, costs.ops, strict=True) if _is_here(costs, op))
     report = dataclasses.replace(
         report,
-        bottleneck=slow and stages[slow.id],
+        bottleneck=stages[slow.id] if slow else None,
         stages=stages,
         advice=tuple(_with_line(advice, stages) for advice in advise(costs)) if report.input_bound else (),
         cores=resources.cores,

@@ -88,7 +88,7 @@ class Op:
         return self.cpu + self.storage + self.idle
 
     def scaled(self, factor: float, **changes: Any) -> Op:
-        times = {"cpu": self.cpu * factor, "storage": self.storage * factor, "idle": self.idle * factor}
+        times: dict[str, Any] = {"cpu": self.cpu * factor, "storage": self.storage * factor, "idle": self.idle * factor}
         return dataclasses.replace(self, **(times | changes))
 
 

@@ -57,8 +57,8 @@ def _bottleneck(report: Report) -> Iterator[str]:
             where = f"{os.path.basename(frame.path)}:{frame.line} in {frame.function}"
             yield f"  {line.share:4.0%}  {where}{': ' * bool(frame.source)}{frame.source}"
     unseen = sum(stack.count for stack in stage.stacks if not stack.frames)
-    if stage.lines and (share := unseen / sum(stack.count for stack in stage.stacks)) >= _LEAST_UNSEEN:
-        yield f"  {share:4.0%}  Python code between calls that release the GIL, where a thread's line cannot be seen"
+    if stage.lines and (blind := unseen / sum(stack.count for stack in stage.stacks)) >= _LEAST_UNSEEN:
+        yield f"  {blind:4.0%}  Python code between calls that release the GIL, where a thread's line cannot be seen"
 
 
 def _advice(report: Report) -> Iterator[str]:

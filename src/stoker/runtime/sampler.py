@@ -38,7 +38,7 @@ class Sampler:
         due = perf_counter() + pause - _native.core_wait_seconds()
         self.sleep(pause)
         late = perf_counter() - _native.core_wait_seconds() - due
-        running = [(ref.key, meter) for ref in activities.valuerefs() if (meter := getattr(ref(), "meter", None))]  # type: ignore[attr-defined]
+        running = [(ref.key, meter) for ref in activities.valuerefs() if (meter := getattr(ref(), "meter", None))]
         if not (running := [pair for pair in running if meters is None or pair[1] in meters]):
             return False
         first = self._ticks * _MOST_THREADS % len(running)
