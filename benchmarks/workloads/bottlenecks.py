@@ -16,6 +16,7 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -98,6 +99,7 @@ def _remote(given: Given) -> Any:
 
 
 def _storage_latency(given: Given) -> Any:
+    warnings.filterwarnings("ignore", "A full shuffle")  # Stoker sees this one coming.
     return _remote(given).shuffle().batch(_BATCH).loader()
 
 

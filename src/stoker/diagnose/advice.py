@@ -211,7 +211,9 @@ def _storage(costs: Costs) -> Iterator[_Idea]:
     code = f"{source}(..., local_cache={_FAST_FOLDER})" if op.request_bytes else code
     local = [dataclasses.replace(one, storage=0.0) for one in waiting]
     reading = reader.cpu + reader.rows * reader.row_bytes / _MEMORY_BYTES_PER_SECOND
-    rate = _rate(costs, *local, dataclasses.replace(reader, storage=0.0, cpu=reading))
+    after = costs.with_ops([*local, dataclasses.replace(reader, storage=0.0, cpu=reading)])
+    # Requests take CPU time on threads that no meter sees.
+    rate = model.predicted_rate(costs, dataclasses.replace(after, other_cpu=min(costs.other_cpu, costs.step)))
     yield _Idea(kind, op, text, f"stoker.{code}" if op.role is Role.READER else code, rate)
 
 
@@ -292,7 +294,7 @@ def _cache(costs: Costs) -> Iterator[_Idea]:
         text += f" cache it{_size_in_words(op)}. The rate is that of later epochs."
         moved = [call for one in before for call in one.order]
         text += f" Move {' and '.join(moved)} after the cache." * bool(moved)
-        code = f"{'.' if op.inputs else 'stoker.'}{call}.cache({'' if in_memory else _FAST_FOLDER})"
+        code = f"{'.' if op.inputs and op.role is not Role.READER else 'stoker.'}{call}.cache({'' if in_memory else _FAST_FOLDER})"
         code += "".join(f".{call}" for call in moved)
         yield _Idea("cache", op, text, code, rate, _SURE if again and not doubtful else _IF)
 
