@@ -1,8 +1,11 @@
 import os
 from pathlib import Path
 
-import psutil
 import pytest
+from buckets import Bucket
+
+from benchmarks import s3
+from benchmarks.proxy import proxy
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
@@ -38,5 +41,24 @@ def lacking():
 @pytest.fixture(scope="session")
 def loopback_only(lacking):
     """For tests of cloud clients and clusters, which may try outside addresses on their own."""
-    if [name for name, interface in psutil.net_if_stats().items() if interface.isup] != ["lo"]:
+    if not s3.only_loopback_is_up():
         lacking("needs a network namespace with only loopback; tests/loopback-only makes one with unshare and ip")
+
+
+@pytest.fixture(scope="session")
+def s3_port(loopback_only, lacking, tmp_path_factory):
+    if not s3.program():
+        lacking(f"needs an S3 server: {s3.INSTALL}")
+    with s3.server(tmp_path_factory.mktemp("s3")) as port:
+        yield port
+
+
+@pytest.fixture
+def bucket(s3_port, monkeypatch, tmp_path):
+    """An empty folder on the S3 server. No setting of this machine's user reaches its clients."""
+    for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_", "STORAGE_"))]:
+        monkeypatch.delenv(name)
+    for name in ("AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+    with proxy(s3_port) as front:
+        yield Bucket(s3_port, front)
