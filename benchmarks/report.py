@@ -13,7 +13,20 @@ from pathlib import Path
 from benchmarks.contract import Options, Row
 
 _HEADINGS = ("workload", "Stoker, rows/s", "peers, rows/s", "ratio", "must", "goal", "CPU seconds", "peak memory, MB")
-_PACKAGES = ("stoker", "numpy", "tensorflow-cpu", "tensorflow", "torch", "grain", "spdl", "trimesh", "scipy")
+_PACKAGES = (
+    "stoker",
+    "numpy",
+    "tensorflow-cpu",
+    "tensorflow",
+    "torch",
+    "grain",
+    "spdl",
+    "trimesh",
+    "scipy",
+    "scikit-learn",
+    "pillow",
+    "obstore",
+)
 
 
 def page(rows: list[Row], options: Options) -> str:

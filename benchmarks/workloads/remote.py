@@ -123,7 +123,8 @@ def _check(job: RemoteJob) -> str:
             with rows.batch(job.batch_size).loader() as loader:
                 deque(loader, 0)
             most = max(most, counter.sent_bytes())
-    return f"a row is {share * _RANKS / job.rows / 1000:.1f} kB; each of {_RANKS} ranks fetches at most {most / share:.3f}x its share"
+    row_kb = share * _RANKS / job.rows / 1000
+    return f"a row is {row_kb:.1f} kB; each of {_RANKS} ranks fetches at most {most / share:.3f}x its share"
 
 
 def _workload(name: str, delay: float) -> Remote:

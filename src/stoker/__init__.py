@@ -1,7 +1,7 @@
 """Stoker keeps accelerators fed: it reads training data where it lies and hands batches to any framework."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stoker.dataset import Dataset
 from stoker.errors import BudgetError, DataError, PipelineError, StateError, StokerError, StorageError, WorkerError
@@ -19,6 +19,14 @@ from stoker.sources.text import read_csv, read_jsonl, read_text
 from stoker.sources.tfrecord import read_tfrecord, write_tfrecord
 from stoker.sources.webdataset import read_webdataset
 from stoker.storage.urls import LocalCache
+
+if TYPE_CHECKING:
+    from stoker import cluster as cluster
+    from stoker import models as models
+    from stoker import transforms as transforms
+    from stoker.diagnose.watch import watch
+    from stoker.machine.binding import bind_cpus
+    from stoker.sources.images import read_image_folder
 
 __version__ = "0.1.0"
 
@@ -40,6 +48,7 @@ __all__ = [
     "StokerError",
     "StorageError",
     "WorkerError",
+    "bind_cpus",
     "from_arrays",
     "from_generator",
     "from_sequence",
@@ -49,6 +58,7 @@ __all__ = [
     "read_csv",
     "read_files",
     "read_hdf5",
+    "read_image_folder",
     "read_jsonl",
     "read_npy",
     "read_parquet",
@@ -56,16 +66,22 @@ __all__ = [
     "read_tfrecord",
     "read_webdataset",
     "register_loader",
+    "watch",
     "write_tfrecord",
 ]
 
 # Imported on first use, since most programs never need them.
 _LATER = {"bind_cpus": "machine.binding", "read_image_folder": "sources.images", "watch": "diagnose.watch"}
+_PACKAGES = ("cluster", "models", "transforms")
 
 
 def __getattr__(name: str) -> Any:
-    if name == "transforms":
-        return importlib.import_module("stoker.transforms")
+    if name in _PACKAGES:
+        return importlib.import_module(f"stoker.{name}")
     if name in _LATER:
         return getattr(importlib.import_module(f"stoker.{_LATER[name]}"), name)
     raise AttributeError(f"module 'stoker' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LATER, *_PACKAGES})

@@ -1,5 +1,6 @@
 """`local_cache=` spares the network, keeps to its size, and is safe to share and to damage."""
 
+import json
 import os
 import shutil
 
@@ -82,7 +83,7 @@ def test_damaged_copies_are_fetched_again(bucket, tmp_path, damage):
     listed(rows)
     for path in copies(tmp_path / "c"):
         data = path.read_bytes()
-        changed = {"flip": data[:200] + bytes([data[200] ^ 1]) + data[201:], "cut": data[:-1]}
+        changed = {"flip": data[:200] + bytes([data[200] ^ 1]) + data[201:], "cut": data[: len(data) // 2]}
         path.write_bytes(changed.get(damage, bytes(len(data))))
     if damage == "remove":
         shutil.rmtree(tmp_path / "c")
@@ -95,15 +96,14 @@ def test_damaged_copies_are_fetched_again(bucket, tmp_path, damage):
 
 READER = """
     import json, sys, stoker
-    rows = stoker.read_tfrecord(sys.argv[1], storage_options=json.loads(sys.argv[2]), local_cache=(sys.argv[3], sys.argv[4]))
+    url, options, *cache = sys.argv[1:]
+    rows = stoker.read_tfrecord(url, storage_options=json.loads(options), local_cache=tuple(cache))
     print(sum(int(row["id"][0]) for row in rows))
 """
 
 
 @pytest.mark.parametrize("size", [100_000_000, 3_000_000])
 def test_ranks_share_one_copy_of_each_block_and_one_limit(bucket, tmp_path, size):
-    import json
-
     stored(bucket, tmp_path, "tfrecord", sizes=[20] * 10, width=40_000)
     bucket.proxy.delay = 0.1
     ranks = [start_script(READER, bucket.url, json.dumps(bucket.options), tmp_path / "c", size) for _ in range(4)]
@@ -113,8 +113,6 @@ def test_ranks_share_one_copy_of_each_block_and_one_limit(bucket, tmp_path, size
 
 
 def test_a_rank_that_is_killed_while_copying_leaves_nothing_in_the_way(bucket, tmp_path):
-    import json
-
     local, remote = stored(bucket, tmp_path, "tfrecord")
     bucket.proxy.fault = lambda request: None if request.query or request.method == "HEAD" else "stall"
     with start_script(READER, bucket.url, json.dumps(bucket.options), tmp_path / "c", "1GB") as rank:

@@ -234,6 +234,6 @@ def test_a_signed_url_is_read_and_its_signature_shows_nowhere(bucket, tmp_path, 
 @pytest.mark.parametrize("url", ["s3://id:hunter2/2@data/a", "s3://data/a?token=hunter2", "nosuch://me:hunter2@host/a"])
 def test_a_login_in_a_url_that_cannot_be_used_is_not_shown(bucket, url):
     for use in (lambda: stoker.read_text(url, storage_options=bucket.options), lambda: stoker.write_tfrecord([], url)):
-        with pytest.raises(stoker.StorageError, match="://(data|host)/a: ") as caught:
+        with pytest.raises(stoker.StorageError, match=r"://(data|host)/a: ") as caught:
             use()
         assert "hunter2" not in str(caught.value)

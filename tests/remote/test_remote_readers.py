@@ -108,7 +108,7 @@ def test_requests_overlap_across_the_ends_of_small_files(bucket, tmp_path):
 
 
 def test_neighbouring_records_share_a_request(bucket, tmp_path):
-    local, remote = stored(bucket, tmp_path, "varying", sizes=(2000,), width=200)
+    _, remote = stored(bucket, tmp_path, "varying", sizes=(2000,), width=200)
     rows = remote(index=tmp_path / "index").batch(500)
     assert len(rows) == 4
     bucket.fetched()

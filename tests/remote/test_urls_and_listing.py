@@ -205,5 +205,5 @@ def test_other_schemes_go_through_fsspec_and_are_pinned_too(tmp_path):
             listed(rows)
     finally:
         system.rm([url, f"{url}-index"], recursive=True)
-    with pytest.raises(stoker.StorageError, match="nosuch://a/b: .*not known"):
+    with pytest.raises(stoker.StorageError, match=r"nosuch://a/b: .*not known"):
         stoker.read_text("nosuch://a/b")

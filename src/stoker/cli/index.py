@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Annotated, Any
 
@@ -59,7 +60,7 @@ def _options(given: list[str]) -> dict[str, Any]:
 
 def _are_archives(files: Files) -> bool:
     """By content. A file of any other kind would be indexed as one stretch of damage, and so is refused."""
-    kinds = dict(zip(files.each(_kind, range(len(files.paths))), files.paths, strict=True))
+    kinds = dict(zip(files.each(functools.partial(_kind, files), range(len(files.paths))), files.paths, strict=True))
     if other := kinds.get("other"):
         raise PipelineError(f"{other}: is neither a TFRecord file nor a tar archive. Leave it out with a glob.")
     if "tar" in kinds and "records" in kinds:

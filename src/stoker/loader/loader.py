@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
@@ -18,6 +19,7 @@ from stoker.plan.explain import explain
 from stoker.plan.node import Epochs, Node, Scope, rewritten
 from stoker.plan.passes import plan, split_between_ranks
 from stoker.plan.signature import signature_of
+from stoker.runtime import errands
 from stoker.runtime.lifetime import Lifetime
 from stoker.runtime.run import Resources, Settings, Skipped
 
@@ -92,8 +94,7 @@ class Loader:
         self._closed = False
 
     def __iter__(self) -> Pass:
-        if self._closed:
-            raise StokerError("This loader is closed. Make another with `dataset.loader()`.")
+        self._check_open()
         generation = self._generation
 
         def report(progress: Progress) -> None:
@@ -106,7 +107,8 @@ class Loader:
             if progress.counted and progress.start.epoch >= self._next.epoch:
                 self._next = saved.Place(progress.start.epoch + 1)
 
-        root = self._planned()
+        with errands.interruptible(self._check_open):
+            root = self._planned()
         kind = Pass
         if self._resources.settings.progress:
             from stoker.loader.bar import PassWithBar
@@ -115,6 +117,10 @@ class Loader:
         started = kind(root, new_scope(self._resources, self._next.epoch), Progress(self._next), report, self._history)
         self._passes.add(started)
         return started
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise StokerError("This loader is closed. Make another with `dataset.loader()`.")
 
     def _planned(self) -> Node:
         root = self._root.pinned()
@@ -127,7 +133,8 @@ class Loader:
 
     def __len__(self) -> int:
         """The elements in a whole epoch."""
-        return known_length(self._root)
+        with contextlib.nullcontext() if self._closed else errands.interruptible(self._check_open):
+            return known_length(self._root)
 
     def __bool__(self) -> bool:
         return True

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from stoker import _native
 from stoker.errors import StorageError
+from stoker.runtime import errands
 from stoker.runtime.lifetime import Lifetime
 from stoker.runtime.memory import Ledger
 from stoker.storage.paths import absolute
@@ -130,9 +131,7 @@ class Files:
         return self.via(Fetcher(lifetime.check))
 
     @contextlib.contextmanager
-    def streaming(
-        self, number: int, budget: int = 128 << 20, check: Callable[[], None] = lambda: None
-    ) -> Iterator[Self]:
+    def streaming(self, number: int, budget: int = 128 << 20) -> Iterator[Self]:
         """For reading one file from start to end outside a pass. An object is then fetched ahead."""
         if not (url := self.url(number)):
             yield self
@@ -141,44 +140,20 @@ class Files:
         from stoker.storage.remote.fetching import Range
 
         with contextlib.closing(Lifetime()) as lifetime:
-            ahead = ReadAhead(
-                iter([[Range(url, 0, url.stamp.size)]]), lifetime, Ledger(budget, strict=False), check=check
-            )
+            ahead = ReadAhead(iter([[Range(url, 0, url.stamp.size)]]), lifetime, Ledger(budget, strict=False))
             ahead.next_split()
             yield self.via(ahead)
 
-    def each(
-        self,
-        work: Callable[[Self, int], Result],
-        numbers: Iterable[int],
-        check: Callable[[], None] = lambda: None,
-        threads: int = 1,
-    ) -> Iterator[Result]:
-        """`work(files, number)` for each number, in order. For objects, many wait side by side."""
-        if not self.remote and threads == 1:
-            yield from (work(self, number) for number in numbers)
-            return
-        from concurrent.futures import ThreadPoolExecutor
-
-        from stoker.storage.remote.fetching import Fetcher
-
-        def check_both() -> None:
-            lifetime.check()
-            check()
-
-        lifetime = Lifetime()
-        files = self.via(Fetcher(check_both, glances=True))
-        pool = ThreadPoolExecutor(_REMOTE_THREADS if self.remote else threads, "stoker-files")
-        try:
-            yield from pool.map(functools.partial(work, files), numbers)
-        finally:
-            lifetime.close()
-            pool.shutdown(wait=False, cancel_futures=True)
+    def each(self, work: Callable[[int], Result], numbers: Sequence[int], threads: int = 1) -> Iterator[Result]:
+        """`work` for each of these files, in order. For objects, many wait side by side."""
+        if len(numbers) < 2 or (threads == 1 and not self.remote):
+            return map(work, numbers)
+        return errands.side_by_side(work, numbers, max(threads, _REMOTE_THREADS * self.remote))
 
     def glance(self, numbers: Iterable[int]) -> None:
         """Says that the first bytes of these few files will be read."""
         wanted = [number for number in numbers if self.url(number) and number not in self._heads]
-        self._heads |= zip(wanted, self.each(lambda files, n: files.read(n, 0, _HEAD_BYTES), wanted), strict=True)
+        self._heads |= zip(wanted, self.each(lambda n: self.read(n, 0, _HEAD_BYTES), wanted), strict=True)
 
     def read(self, number: int, offset: int, size: int) -> bytes:
         """Comes back short only at the end of the file."""
@@ -232,7 +207,12 @@ class Files:
         """Tells these data from others, wherever they lie, from all sizes and samples of a few files."""
         if self._fingerprint:
             return self._fingerprint
-        samples = list(self.each(_sample_if_readable, range(0, len(self.paths), -(-len(self.paths) // _SAMPLED_FILES))))
+        samples = list(
+            self.each(
+                functools.partial(_sample_if_readable, self),
+                range(0, len(self.paths), -(-len(self.paths) // _SAMPLED_FILES)),
+            )
+        )
         seen = [version.size for version in self.versions] + [sample for sample in samples if sample is not None]
         found = f"{sum(v.size for v in self.versions)} bytes, content {zlib.crc32(repr(seen).encode()):08x}"
         self._fingerprint = found if self.remote else None

@@ -54,7 +54,7 @@ class ArrayFiles(Files):
         return self.surveyed()
 
     def surveyed(self) -> list[Contents]:
-        return list(self.each(lambda files, number: files.survey(number), range(len(self.paths))))
+        return list(self.each(self.survey, range(len(self.paths))))
 
     @functools.cached_property
     def firsts(self) -> Array:

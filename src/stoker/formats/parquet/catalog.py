@@ -100,7 +100,7 @@ class ParquetFiles(Files):
         groups: list[list[Group]] = [[] for _ in self.paths]
         schemas: list[Any] = []
         empty = None
-        for number, footer in zip(self.by_name, self.each(ParquetFiles._footer, self.by_name), strict=True):
+        for number, footer in zip(self.by_name, self.each(self._footer, self.by_name), strict=True):
             if isinstance(footer, str):
                 fault = footer
             else:

@@ -23,6 +23,7 @@ from stoker.errors import PipelineError, StorageError
 from stoker.formats.tfrecord import dali
 from stoker.formats.tfrecord.files import RecordFiles
 from stoker.formats.tfrecord.framing import OFFSET, Spans, open_frames
+from stoker.runtime import errands
 from stoker.runtime.ragged import Array
 from stoker.storage.cache_folder import cache_folder
 from stoker.storage.files import Files
@@ -99,7 +100,8 @@ class RecordIndex:
         self._scans = threading.Semaphore(job.threads if job else _SCANS_AT_ONCE)
         self._warned = False
         numbers, threads = range(len(files.paths)), job.threads if job else 1
-        self._entries = list(files.each(lambda twin, number: self._entry(twin, number, check), numbers, check, threads))
+        with errands.interruptible(check):
+            self._entries = list(files.each(self._entry, numbers, threads))
         self.count = sum(entry.records for entry in self._entries)
         self.nbytes = sum(len(entry.offsets or b"") for entry in self._entries)
         self._native = _native.Index(self._entries)
@@ -127,10 +129,10 @@ class RecordIndex:
     def _mend(self, number: int) -> None:
         """For stored offsets that are damaged or gone. Another process may have built them again already."""
         with self._mending:
-            old, (name, stamp) = self._entries[number], self._identify(self._files, number)
+            old, (name, stamp) = self._entries[number], self._identify(number)
             entry = self._load(os.path.join(self._home.name, name), stamp, old.size)
             if entry is None or entry == old:
-                entry = self._build(self._files, number, name, stamp, lambda: None)
+                entry = self._build(number, name, stamp)
             if entry.records != old.records:
                 raise self.discard(number)
             self._entries[number] = entry
@@ -138,7 +140,7 @@ class RecordIndex:
 
     def discard(self, number: int) -> StorageError:
         """Removes a file's index, which has turned out to be wrong, and gives the error that says so."""
-        name = self._identify(self._files, number)[0]
+        name = self._identify(number)[0]
         for folder in (self._home, self._cache):
             with contextlib.suppress(OSError):
                 os.unlink(os.path.join(folder.name, name))
@@ -151,44 +153,46 @@ class RecordIndex:
             f"use. {fix} the dataset again, and the index will be rebuilt."
         )
 
-    def _identify(self, files: Files, number: int) -> tuple[str, tuple[int, ...]]:
+    def _identify(self, number: int) -> tuple[str, tuple[int, ...]]:
         """The index file's name, and a stamp that changes when the data do."""
-        path, version = files.paths[number], files.versions[number]
+        path, version = self._files.paths[number], self._files.versions[number]
         if self._folder is None:
             stamp = tuple(field % 2**64 for field in version)
-            name = os.fsencode(path if files.url(number) else os.path.realpath(path))
-            key = version.changed_ns if files.url(number) else zlib.crc32(name) << 32 | _native.crc32c(name)
+            name = os.fsencode(path if self._files.url(number) else os.path.realpath(path))
+            key = version.changed_ns if self._files.url(number) else zlib.crc32(name) << 32 | _native.crc32c(name)
         else:
             # A folder of indexes travels with its data, so only their content can tell.
-            key = files.sample(number)
+            key = self._files.sample(number)
             stamp = (version.size, key, 0, 0)
         return f"{os.path.basename(path)[:50]}.{key:016x}.index", stamp
 
-    def _entry(self, files: Files, number: int, check: Callable[[], None]) -> _Entry:
-        check()
+    def _entry(self, number: int) -> _Entry:
+        errands.check()
         entry = _Entry(0, 0)
-        if size := files.versions[number].size:
-            name, stamp = self._identify(files, number)
+        if size := self._files.versions[number].size:
+            name, stamp = self._identify(number)
             # A copy in the cache does not show that the folder has it, which is what `stoker index` is asked for.
             trusts_copies = not (self._job and self._folder and self._folder.access)
             found = self._load(os.path.join(self._home.name, name), stamp, size) if trusts_copies else None
-            entry = found or self._adopted(files, number, name, stamp) or self._build(files, number, name, stamp, check)
+            entry = found or self._adopted(number, name, stamp) or self._build(number, name, stamp)
             self._room -= len(entry.offsets or b"")
         if self._job:
             self._job.done(size)
         return entry
 
-    def _adopted(self, files: Files, number: int, name: str, stamp: tuple[int, ...]) -> _Entry | None:
+    def _adopted(self, number: int, name: str, stamp: tuple[int, ...]) -> _Entry | None:
         """From a remote folder, or from DALI's index."""
-        folder, size = self._folder, files.versions[number].size
+        folder, size = self._folder, self._files.versions[number].size
         if folder and folder.access and (stored := folder.find(name, self._listing)):
-            data = stored.via(files.fetcher).read(0, 0, stored.versions[0].size)
+            data = stored.read(0, 0, stored.versions[0].size)
             if entry := self._parsed(data, stamp, size):
                 return self._kept(self._cache, name, stamp, entry, data)
         if self._job or not (theirs := self._dali_index(number)):
             return None
         copy = self._load(os.path.join(self._cache.name, name), stamp, size)
-        return copy or self._kept(self._cache, name, stamp, *serialised(dali.offsets(theirs, files, number), stamp))
+        return copy or self._kept(
+            self._cache, name, stamp, *serialised(dali.offsets(theirs, self._files, number), stamp)
+        )
 
     def _dali_index(self, number: int) -> Files | None:
         if self._folder is None or not self.reads_dali:
@@ -242,12 +246,12 @@ class RecordIndex:
             starts.append(chunk.block.spans[:, OFFSET].copy())
         return np.concatenate(starts)
 
-    def _build(self, files: Files, number: int, name: str, stamp: tuple[int, ...], check: Callable[[], None]) -> _Entry:
-        with self._scans, files.streaming(number, self._scan_budget, check) as stream:
-            starts = self._starts(stream, number, check)
+    def _build(self, number: int, name: str, stamp: tuple[int, ...]) -> _Entry:
+        with self._scans, self._files.streaming(number, self._scan_budget) as stream:
+            starts = self._starts(stream, number, errands.check)
         if not len(starts):
             return _Entry(0, 0)
-        entry, data = serialised(np.append(starts, files.versions[number].size), stamp, self.magic)
+        entry, data = serialised(np.append(starts, self._files.versions[number].size), stamp, self.magic)
         if self._folder and self._folder.access:
             self._save(self._folder, name, data)
         return self._kept(self._home, name, stamp, entry, data)

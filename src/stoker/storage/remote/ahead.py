@@ -56,11 +56,10 @@ class ReadAhead(Fetcher):
         lanes: int = 1,
         most_bytes: float = math.inf,
         eager: bool = True,
-        check: loop.Check | None = None,
     ) -> None:
         """With `eager`, it starts with several requests. Without, a glance at the first row stays cheap.
         Past `most_bytes`, it fetches only what is asked for."""
-        super().__init__(check or lifetime.check)
+        super().__init__(lifetime.check)
         self._plans, self._account = plans, ledger.account(lifetime)
         self._room = min(ledger.budget // 4, _MOST_BYTES) // lanes
         self._most_pieces = max(_MOST_PIECES // lanes, 2)

@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from stoker.errors import StorageError
+from stoker.runtime import errands
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -64,6 +65,7 @@ def wait(future: Future[Result], check: Check = lambda: None) -> Result:
     try:
         while not future.done():
             check()
+            errands.check()
             try:
                 future.exception(_POLL_SECONDS)
             except (TimeoutError, concurrent.futures.CancelledError):
