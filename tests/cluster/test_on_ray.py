@@ -15,6 +15,7 @@ import tempfile
 import threading
 import time
 import traceback
+import warnings
 from pathlib import Path
 from random import Random
 
@@ -173,7 +174,7 @@ def payload(n):
 
 
 def write(kind, folder):
-    """About 3 MB in each file, which is more than one task reads at first. Gives the dataset, and how to read a row."""
+    """Gives a dataset with about 3 MB in each file, which is more than one task reads at first."""
     for file in range(FILES):
         numbers, path = range(file * ROWS, (file + 1) * ROWS), folder / f"{file}.{kind}"
         if kind == "txt":
@@ -196,11 +197,14 @@ def write(kind, folder):
                     member = tarfile.TarInfo(f"{n}.txt")
                     member.size = len(payload(n))
                     archive.addfile(member, io.BytesIO(payload(n).encode()))
-    paths = str(folder / f"*.{kind}")
+    return read(kind, str(folder / f"*.{kind}"))
+
+
+def read(kind, paths, **options):
     if kind == "tfrecord":
-        return stoker.read_tfrecord(paths, {"text": stoker.Fixed("bytes")})
+        return stoker.read_tfrecord(paths, {"text": stoker.Fixed("bytes")}, **options)
     readers = {"csv": "csv", "jsonl": "jsonl", "parquet": "parquet", "tar": "webdataset"}
-    return getattr(stoker, f"read_{readers.get(kind, 'text')}")(paths)
+    return getattr(stoker, f"read_{readers.get(kind, 'text')}")(paths, **options)
 
 
 def number_in(row):
@@ -279,6 +283,18 @@ def test_datasets_within_elements_are_interleaved(ray, tmp_path):
     write("jsonl", tmp_path)
     dataset = stoker.list_files(str(tmp_path)).interleave(lambda path: stoker.read_jsonl(path).map(number_in), 3)
     assert on_ray(dataset) == [file * ROWS + row for row in range(ROWS) for file in range(FILES)]
+
+
+@pytest.mark.parametrize("kind", ["tfrecord", "tar", "parquet", "jsonl"])
+def test_the_cluster_reads_from_a_bucket(kind, ray, bucket, tmp_path):
+    local = write(kind, tmp_path)
+    remote = read(kind, f"{bucket.upload(tmp_path)}/", storage_options=bucket.options)
+    with remote.map(number_in).loader(executor="ray") as loader:
+        assert list(loader) == list(range(ROWS * FILES))
+        assert re.search(r"find \w+, on Ray", loader.explain())
+    if kind in ("tfrecord", "tar"):
+        with warnings.catch_warnings(action="ignore"):  # of the cost of so many small requests
+            assert on_ray(remote.shuffle().take(50).map(number_in)) == list(local.shuffle().take(50).map(number_in))
 
 
 def test_records_that_only_seem_to_be_of_one_size_are_all_found(ray, tmp_path):
