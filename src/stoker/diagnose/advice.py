@@ -55,6 +55,12 @@ def _rate(costs: Costs, *changed: Op) -> float:
     return model.predicted_rate(costs, costs.with_ops(changed))
 
 
+def _lean_rate(costs: Costs, *changed: Op) -> float:
+    """Without the CPU time that no meter sees and the step cannot explain, such as for requests, or to free rows."""
+    after = dataclasses.replace(costs.with_ops(changed), other_cpu=min(costs.other_cpu, costs.step))
+    return model.predicted_rate(costs, after)
+
+
 def _call(op: Op) -> str:
     """As the user wrote it, without what the plan has added."""
     return op.name.partition("): ")[0] + ")" if "): " in op.name else op.name
@@ -117,6 +123,8 @@ def _held(costs: Costs) -> Iterator[_Idea]:
         if op is max(model.bottleneck(costs) or op, op, key=lambda op: op.seconds / costs.lanes[op.lane].width):
             threads = math.ceil(1.5 * rate * sum(op.seconds for op in ops))
             wider = after.lanes[number]
+            if not wider.processes and threads <= lane.width:
+                continue
             kind, text, code = _loosened(costs, op, lane, wider.width if wider.processes else 0, threads)
             yield _Idea(kind, op, text, code, rate)
 
@@ -211,9 +219,7 @@ def _storage(costs: Costs) -> Iterator[_Idea]:
     code = f"{source}(..., local_cache={_FAST_FOLDER})" if op.request_bytes else code
     local = [dataclasses.replace(one, storage=0.0) for one in waiting]
     reading = reader.cpu + reader.rows * reader.row_bytes / _MEMORY_BYTES_PER_SECOND
-    after = costs.with_ops([*local, dataclasses.replace(reader, storage=0.0, cpu=reading)])
-    # Requests take CPU time on threads that no meter sees.
-    rate = model.predicted_rate(costs, dataclasses.replace(after, other_cpu=min(costs.other_cpu, costs.step)))
+    rate = _lean_rate(costs, *local, dataclasses.replace(reader, storage=0.0, cpu=reading))
     yield _Idea(kind, op, text, f"stoker.{code}" if op.role is Role.READER else code, rate)
 
 
@@ -256,13 +262,14 @@ def _batches(costs: Costs) -> Iterator[_Idea]:
             continue
         changed = [op.scaled(share, rows=stack.rows, row_bytes=stack.row_bytes) for op in maps]
         if all(op.role in (Role.READER, Role.OTHER) for op in costs.upstream(slow)[:-1]):  # They give columns.
-            changed.append(stack.scaled(share))
+            changed += [op.scaled(share) for op in costs.upstream(stack) if op.id > maps[-1].id]
         text = (
             f"{slow.name} is called for every row, and takes only {duration(each)}, most of it overhead. If it can "
             "be vectorised to work on a whole batch, call it after the batch."
         )
         code = "".join(f".{_call(op)}" for op in (stack, *maps))
-        yield _Idea("vectorise", slow, text, code, _rate(costs, *changed), _SURE if each < _CALL_SECONDS else _IF)
+        rate = _lean_rate(costs, *changed)
+        yield _Idea("vectorise", slow, text, code, rate, _SURE if each < _CALL_SECONDS else _IF)
 
 
 def _cache(costs: Costs) -> Iterator[_Idea]:
@@ -294,7 +301,8 @@ def _cache(costs: Costs) -> Iterator[_Idea]:
         text += f" cache it{_size_in_words(op)}. The rate is that of later epochs."
         moved = [call for one in before for call in one.order]
         text += f" Move {' and '.join(moved)} after the cache." * bool(moved)
-        code = f"{'.' if op.inputs and op.role is not Role.READER else 'stoker.'}{call}.cache({'' if in_memory else _FAST_FOLDER})"
+        before_call = "." if op.inputs and op.role is not Role.READER else "stoker."
+        code = f"{before_call}{call}.cache({'' if in_memory else _FAST_FOLDER})"
         code += "".join(f".{call}" for call in moved)
         yield _Idea("cache", op, text, code, rate, _SURE if again and not doubtful else _IF)
 

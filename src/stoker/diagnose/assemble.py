@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 import sys
 from collections.abc import Iterator
@@ -98,7 +99,8 @@ def _end_of_startup(history: History, survey: Survey, now: Moment) -> Moment:
         and verdict.judge("", "", mark.reading, now.reading, 0).input_bound is not None
     ]
     narrow = [number for number, mark in enumerate(early) if not _is_tuned(mark, now)]
-    return early[min(narrow[-1] + 1, len(early) - 1)] if narrow else first
+    # A new choice takes a moment more to come up to speed.
+    return early[min(narrow[-1] + 2, len(early) - 1)] if narrow else first
 
 
 def _is_tuned(mark: Moment, now: Moment) -> bool:
@@ -174,10 +176,8 @@ def _costs(
                 epoch_rows=epoch_rows,
             )
         )
-    step = max(seconds - run.waited, 0) / elements
-    # After each step the trainer has waited to get the GIL back, which it will not once that is free.
     rivals = sum(_holds_gil(one, total) for one, total in zip(survey.operators, totals, strict=True) if one.op.lane)
-    step -= min(step / 2, min(rivals / seconds, 1) * sys.getswitchinterval() / 2)
+    step = _own_step(history, run, min(max(rivals, run.cpu_seconds - seconds + run.waited) / seconds, 1))
     other_cpu = run.cpu_seconds - sum(total.cpu_seconds - total.remote_cpu_seconds for total in totals)
     costs = Costs(
         tuple(ops),
@@ -194,6 +194,15 @@ def _costs(
     # The model counts the sending to workers itself, and about half of that was done in this process.
     sent = sum(model.sending(costs, number) for number, lane in enumerate(costs.lanes) if lane.processes)
     return dataclasses.replace(costs, other_cpu=max(costs.other_cpu - sent / 2, 0))
+
+
+def _own_step(history: History, run: Reading, crowding: float) -> float:
+    """Without its waits for the GIL, which other threads held for this share of the time."""
+    step = max(run.seconds - run.waited, 0) / max(run.elements, 1)
+    step -= min(step / 2, crowding * sys.getswitchinterval() / 2)
+    gaps = sorted(start - end for (_, end), (start, _) in itertools.pairwise(history.stopwatch.consumer.waits.copy()))
+    # A thread that lets go of the GIL and takes it straight back can starve the trainer. The quicker steps escaped.
+    return min(step, max(gaps[len(gaps) // 10], step / 8)) if crowding > 0.5 and gaps else step
 
 
 def _stage(operator: Operator, total: Totals, spent: _Times, costs: Costs, report: Report) -> Stage:
