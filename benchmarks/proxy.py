@@ -1,4 +1,4 @@
-"""A proxy on loopback that counts what passes to a server, and can delay it or spoil it as a bad network would."""
+"""A proxy on loopback that counts what passes to the S3 server, and can delay it or spoil it as a bad network would."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from urllib.parse import unquote
+
+from benchmarks import s3
 
 
 @dataclasses.dataclass
@@ -74,11 +76,10 @@ class _Relay(http.server.BaseHTTPRequestHandler):
         fault = self.server.fault(request)
         if isinstance(fault, int):
             return self._refuse(fault)
+        if fault == "whole" and request.start is not None:
+            return self._send_whole(request)
         # The Host header stays, since it is signed.
-        headers = {
-            name: value for name, value in self.headers.items() if not (fault == "whole" and name.lower() == "range")
-        }
-        self._upstream.request(self.command, self.path, body or None, headers)
+        self._upstream.request(self.command, self.path, body or None, dict(self.headers))
         with self._upstream.getresponse() as response:
             self.send_response_only(response.status)
             for name, value in response.getheaders():
@@ -96,6 +97,16 @@ class _Relay(http.server.BaseHTTPRequestHandler):
                 self.wfile.write(piece)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = _relay
+
+    def _send_whole(self, request: Request) -> None:
+        """The range is signed, so the request cannot be passed on without it."""
+        _, bucket, key = request.path.split("/", 2)
+        found = s3.client(self.server.upstream, bucket).get(key)
+        self.send_response_only(200)
+        self.send_header("ETag", found.meta["e_tag"])
+        self.send_header("Content-Length", str(found.meta["size"]))
+        self.end_headers()
+        self.wfile.write(found.bytes())
 
     def _refuse(self, status: int) -> None:
         """As S3 does, it echoes what it was sent."""

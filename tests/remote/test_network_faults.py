@@ -107,8 +107,7 @@ def test_closing_interrupts_a_stall_or_a_retry(bucket, tmp_path, fault, way):
 def test_a_lasting_fault_between_two_files_is_an_error_that_cannot_be_ignored(bucket, tmp_path, form, status):
     local, remote = stored(bucket, tmp_path, form, sizes=[20] * 20)
     rows = remote().ignore_errors()
-    with rows.loader() as loader:
-        loader.state_dict()
+    rows.peek()  # Some formats first read a little of every file.
     bucket.proxy.fault = lambda request: status if "part-004" in request.path else None
     before, error = until_error(rows)
     assert before == listed(local.take(80))
@@ -212,7 +211,7 @@ def test_a_signed_url_is_read_and_its_signature_shows_nowhere(bucket, tmp_path, 
     local, _ = stored(bucket, tmp_path, "varying", sizes=(30,))
     url, out = bucket.signed("part-000.varying"), tmp_path / "out"
     options = {"local_cache": out, "storage_options": {"retry_config": {"max_retries": 0}}}
-    rows = read_records(url, **options).shuffle().cache(out).map(lambda row: row)
+    rows = read_records(url, **options).cache(out).shuffle()
     with rows.loader() as loader:
         assert list(map(plain, loader)) == listed(local.shuffle())
         shown = [repr(rows), loader.explain(), loader.state_dict(), loader.report().to_dict()]

@@ -218,3 +218,11 @@ def test_inspect_shows_an_object_as_it_shows_a_file(bucket, tmp_path, form):
         assert ended.returncode == 0, ended.stderr
         shown.append(ended.stdout.replace(folder, ""))
     assert shown[0] == shown[1]
+
+
+def test_an_image_folder_is_read_from_a_bucket(bucket):
+    for name in ("cat/1.jpg", "cat/2.png", "dog/3.jpg", "dog/notes.txt"):
+        bucket.put(name, name.encode())
+    images = stoker.read_image_folder(bucket.url, storage_options=bucket.options)
+    expected = [(b"cat/1.jpg", 0), (b"cat/2.png", 0), (b"dog/3.jpg", 1)]
+    assert [(row["image"], row["label"]) for row in images] == expected

@@ -7,7 +7,6 @@ import functools
 import os
 import zlib
 
-from stoker import _native
 from stoker.errors import StorageError
 from stoker.operators.calling import failure_for
 from stoker.operators.in_memory import Table
@@ -58,24 +57,10 @@ class ImageFolder(Table):
 
     def gather(self, tags: Array, context: Context) -> Chunk:
         files, numbers = self.files, tags[:, ORDINAL].tolist()
-        contents: list[bytes | StorageError | None] = [None] * len(numbers)
-        if not files.remote:
-            listed = [(os.fsencode(files.paths[number]), files.versions[number]) for number in numbers]
-            contents = [*_native.read_whole_files([(path, v.size, v.modified_ns) for path, v in listed])]
-        if unread := [row for row, content in enumerate(contents) if content is None]:
-            fetched = files.each(_read, [numbers[row] for row in unread], context.lifetime.check)
-            for row, content in zip(unread, fetched, strict=True):
-                contents[row] = content
+        contents = files.during(context.lifetime).read_whole(numbers)
         failures = {
             row: failure_for(error, "") for row, error in enumerate(contents) if isinstance(error, StorageError)
         }
         labels = self.labels[numbers].tolist()
         rows = [{"image": content, "label": label} for content, label in zip(contents, labels, strict=True)]
         return Chunk(Rows(rows, sum(files.versions[number].size + _ROW_BYTES for number in numbers)), tags, failures)
-
-
-def _read(files: Files, number: int) -> bytes | StorageError:
-    try:
-        return files.read(number, 0, files.versions[number].size)
-    except StorageError as error:
-        return error

@@ -166,6 +166,24 @@ class Files:
             raise self.error(number, fault)
         return data
 
+    def read_whole(self, numbers: Sequence[int]) -> list[bytes | StorageError]:
+        """Many small files at once: those on a disk in one native call, and objects side by side."""
+        found: dict[int, bytes | StorageError] = {}
+        if urls := {number: url for number in numbers if (url := self.url(number))}:
+            from stoker.storage.remote.fetching import Range
+
+            fetched = self.fetcher.read_many([Range(url, 0, url.stamp.size) for url in urls.values()])
+            for number, data in zip(urls, fetched, strict=True):
+                found[number] = data if isinstance(data, StorageError) else data.tobytes()
+        local = {number: self.versions[number] for number in numbers if number not in found}
+        listed = [(os.fsencode(self.paths[number]), v.size, v.modified_ns) for number, v in local.items()]
+        for (number, version), content in zip(local.items(), _native.read_whole_files(listed), strict=True):
+            try:  # Reading one that has failed again shows why.
+                found[number] = self.read(number, 0, version.size) if content is None else content
+            except StorageError as error:
+                found[number] = error
+        return [found[number] for number in numbers]
+
     def local(self, number: int) -> str:
         """The path for a library that does its own reading. Call it again after a read, to check for a change."""
         if url := self.url(number):
