@@ -163,6 +163,17 @@ def test_workers_fork_from_a_pass_that_is_under_way():
     assert listed([*first, *running]) == expected[0]
 
 
+@pytest.mark.parametrize("by_position", [False, True])
+def test_forked_workers_read_a_bucket_that_their_parent_is_reading(bucket, tmp_path, by_position):
+    np.save(tmp_path / "a.npy", np.arange(23))
+    rows = stoker.read_npy(bucket.put("a.npy", (tmp_path / "a.npy").read_bytes()), storage_options=bucket.options)
+    dataset = (rows if by_position else rows.filter(lambda n: True)).batch(8)
+    running, loader = iter(dataset), DataLoader(dataset.to_torch(), batch_size=None, num_workers=2, timeout=120)
+    got = [listed([next(running)]), listed(loader), listed(loader), listed(running)]
+    expected = [list(range(8)), list(range(8, 16)), list(range(16, 23))]
+    assert got == [expected[:1], expected, expected, expected[1:]]
+
+
 def test_an_error_in_a_worker_keeps_its_type():
     data = stoker.range(9).map(lambda n: 1 // (n - 5)).to_torch()
     with pytest.raises(ZeroDivisionError):

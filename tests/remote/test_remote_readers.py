@@ -195,16 +195,22 @@ def test_a_script_ends_cleanly_with_requests_under_way(bucket, tmp_path, form):
     assert (ended.returncode, ended.stderr) == (0, "")
 
 
-def test_a_forked_process_is_told_why_it_cannot_read(bucket):
+def test_forks_of_a_process_that_has_read_can_read_too_or_are_told_why_not(bucket):
     script = f"""
         import os, sys, stoker
-        stoker.load(sys.argv[1], storage_options={bucket.options})
-        if os.fork():
-            os.wait()
-        else:
-            stoker.load(sys.argv[1], storage_options={bucket.options})
+        lines = stoker.read_text(sys.argv[1], storage_options={bucket.options})
+        for generation in range(4):
+            print(*lines, flush=True)
+            if generation == 2:
+                del os.memfd_create
+            if os.fork():
+                os.wait()
+                print(*lines, flush=True)
+                break
     """
-    assert 'multiprocessing_context="spawn"' in run_script(script, bucket.put("a.txt", b"a")).stderr
+    ended = run_script(script, bucket.put("a.txt", b"a\nb\n"))
+    assert ended.stdout == "a b\n" * 6, ended.stderr
+    assert 'multiprocessing_context="spawn"' in ended.stderr
 
 
 @pytest.mark.parametrize("form", ["tfrecord", "tar", "parquet", "csv", "packed.h5", "npy"])

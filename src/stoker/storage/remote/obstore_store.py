@@ -13,9 +13,7 @@ from datetime import timedelta
 from typing import Any
 from urllib.parse import unquote
 
-from stoker.errors import StorageError
-from stoker.extras import need
-from stoker.storage.remote import faults
+from stoker.storage.remote import faults, forks
 from stoker.storage.remote.options import arguments
 from stoker.storage.remote.store import Listing, Store
 from stoker.storage.urls import Parts, Stamp, Url
@@ -31,18 +29,22 @@ _PAGE_RETRIES = {
 }
 _KEPT_CLIENTS = 64
 _KEPT_DOWNLOADS = 20  # more than the files that a shuffle has open
-_first_process: int | None = None
 
 
 class ObjectStore(Store):
     def __init__(self, root: Parts, options: Mapping[str, Any]) -> None:
         super().__init__(options)
-        self._stores = need("obstore.store", "cloud", f"Reading {root.scheme}:// URLs")
+        self._purpose = f"Reading {root.scheme}:// URLs"
+        self._start()
         self._options, self._service = options, SERVICES[root.scheme]
         self._arguments = arguments(self._service, root, options)
         self._root = f"{'gs' if self._service == 'gs' else root.scheme}://{root.host}"
-        self._client = functools.lru_cache(_KEPT_CLIENTS)(self._new_client)
         self._client(self._root)  # Now, so that a wrong option is reported as such.
+
+    def _start(self) -> None:
+        """What each process needs its own of."""
+        self._stores, self._process = forks.obstore(self._purpose), os.getpid()
+        self._client = functools.lru_cache(_KEPT_CLIENTS)(self._new_client)
         self._downloads: dict[str, _Download] = {}
 
     def _new_client(self, url: str, *, lists: bool = False) -> Any:
@@ -52,13 +54,9 @@ class ObjectStore(Store):
         return maker.from_url(url, retry_config=retries, **self._arguments)
 
     def _place(self, parts: Parts, *, lists: bool = False) -> tuple[Any, str]:
-        global _first_process
-        _first_process = _first_process or os.getpid()
-        if _first_process != os.getpid():
-            raise StorageError(
-                f"{parts.name}: cannot be reached from a process that was forked after its parent had used a URL. "
-                'Start it afresh, as with DataLoader(multiprocessing_context="spawn"), or use no DataLoader workers.'
-            )
+        if self._process != os.getpid():
+            forks.outlived.append(self._client)
+            self._start()
         if lists:
             return self._client(self._root, lists=True), parts.path
         if not parts.is_web:
