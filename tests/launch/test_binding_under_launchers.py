@@ -9,8 +9,9 @@ import pytest
 from processes import run_script
 
 import stoker
-from stoker.machine import binding, limits, ranks, shares
+from stoker.machine import binding, family, limits, ranks, shares
 
+LAUNCHER = 1
 SECOND_OF_TWO = {"LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}
 SLURM = {"SLURM_PROCID": "7", "SLURM_NTASKS": "8", "SLURM_STEP_ID": "0", "SLURM_LOCALID": "1", "SLURM_NODEID": "2"}
 TF_CONFIG = {"cluster": {"chief": ["a:1"], "worker": ["b:1", "a:2"]}, "task": {"type": "worker", "index": 1}}
@@ -22,6 +23,8 @@ def host(monkeypatch, tmp_path):
     cpus = {0: set(range(16))}
     plan = shares.plan
     monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    monkeypatch.setattr(family, "launcher", lambda variable: LAUNCHER)
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(cpus.get(process, range(16))))
     monkeypatch.setattr(os, "sched_setaffinity", lambda process, chosen: cpus.update({0: set(chosen)}))
     monkeypatch.setattr(shares, "plan", lambda count, allowed: plan(count, allowed, {}, str(tmp_path)))
@@ -94,6 +97,29 @@ def test_the_tuner_uses_all_of_a_share_that_is_larger_than_the_others(host):
     assert limits.cores() == 8
 
 
+def test_a_rank_in_a_container_of_its_own_keeps_its_cpuset_and_its_quota(host, tmp_path, monkeypatch):
+    monkeypatch.setattr(family, "launcher", lambda variable: 0)
+    os.environ.update(LOCAL_RANK="1", LOCAL_WORLD_SIZE="4")
+    (tmp_path / "cpuset.cpus.effective").write_text("4-7\n")
+    host[0] = {4, 5, 6, 7}
+    assert (limits.cores(), stoker.bind_cpus()) == (4, [4, 5, 6, 7])
+    (tmp_path / "cpuset.cpus.effective").unlink()
+    (tmp_path / "cpu.max").write_text("300000 100000\n")
+    host[0] = set(range(16))
+    assert (limits.cores(), stoker.bind_cpus(), os.environ["OMP_NUM_THREADS"]) == (3, [4, 5, 6, 7], "3")
+
+
+def test_a_share_from_a_launcher_that_is_itself_kept_to_one_core_is_not_divided_again(host):
+    host.update({0: {4, 5, 6, 7}, LAUNCHER: {0}})
+    os.environ.update(LOCAL_RANK="1", LOCAL_WORLD_SIZE="4")
+    assert (limits.cores(), stoker.bind_cpus()) == (4, [4, 5, 6, 7])
+
+
+def test_a_rank_of_a_job_that_says_nothing_of_this_machine_counts_on_all_of_it(host):
+    os.environ.update(RANK="5", WORLD_SIZE="64", LOCAL_RANK="5")
+    assert limits.cores() == 16
+
+
 def test_ranks_divide_a_quota(host, tmp_path):
     (tmp_path / "cpu.max").write_text("600000 100000\n")
     os.environ.update(SECOND_OF_TWO)
@@ -104,7 +130,7 @@ def test_ranks_divide_a_quota(host, tmp_path):
 def test_a_launcher_inside_a_share_divides_it_and_its_pools_but_keeps_the_users(host):
     os.environ.update(SECOND_OF_TWO, RAYON_NUM_THREADS="8")
     stoker.bind_cpus()
-    host[os.getppid()] = host[0]
+    host[LAUNCHER] = host[0]
     os.environ.update(LOCAL_RANK="3", LOCAL_WORLD_SIZE="4")
     assert stoker.bind_cpus() == [14, 15]
     assert (os.environ["OMP_NUM_THREADS"], os.environ["RAYON_NUM_THREADS"]) == ("2", "8")
@@ -132,5 +158,5 @@ def test_a_rank_that_its_launcher_bound_is_left_alone_even_behind_a_shell(two_cp
 def test_the_child_of_a_rank_keeps_its_share(host):
     os.environ.update(SECOND_OF_TWO)
     stoker.bind_cpus()
-    host[os.getppid()] = host[0]
+    host[LAUNCHER] = host[0]
     assert (stoker.bind_cpus(), limits.cores()) == (list(range(8, 16)), 8)

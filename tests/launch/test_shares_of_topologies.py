@@ -59,6 +59,21 @@ def test_96_cores_give_each_of_8_ranks_a_run_of_12(machine):
     assert machine.plan(8) == ["0-11", "12-23", "24-35", "36-47", "48-59", "60-71", "72-83", "84-95"]
 
 
+def test_the_recorded_96_cores_of_16_interleaved_packages_give_each_rank_two_whole_ones(machine):
+    """Numbered as on the machine that hwloc recorded as 96em64t-4n4d3ca2co."""
+    for node in range(4):
+        machine.write(f"sys/devices/system/node/node{node}/cpulist", f"{24 * node}-{24 * node + 23}")
+    for cpu in range(96):
+        package = {0: 1, 1: 0}[cpu % 4] if cpu < 24 and cpu % 4 < 2 else cpu // 24 * 4 + cpu % 4
+        machine.write(f"sys/devices/system/cpu/cpu{cpu}/topology/physical_package_id", package)
+    planned = shares.plan(8, set(range(96)), {}, str(machine.root))
+    assert planned[0].cpus == [0, 1, 4, 5, 8, 9, 12, 13, 16, 17, 20, 21]
+    assert planned[3].cpus == [26, 27, 30, 31, 34, 35, 38, 39, 42, 43, 46, 47]
+    assert [({core.node for core in share.cores}, len(share.cpus)) for share in planned] == [
+        ({rank // 2}, 12) for rank in range(8)
+    ]
+
+
 def test_both_threads_of_a_core_go_to_one_rank(smt):
     assert smt.plan(4) == ["0-3,16-19", "4-7,20-23", "8-11,24-27", "12-15,28-31"]
     assert smt.plan(3) == ["0-4,16-20", "5-9,21-25", "10-15,26-31"]

@@ -14,7 +14,6 @@ from stoker.devices.steps import LANES, Collect, Compute, Copy, Prepare, Route
 from stoker.devices.tail import Tail
 from stoker.devices.trial import Choice, Verdict
 from stoker.errors import PipelineError
-from stoker.machine import ranks
 from stoker.operators.element import Prefetch
 from stoker.operators.even import Agree
 from stoker.operators.order import Repeat, Slice
@@ -164,7 +163,7 @@ class Transfer(Stage):
 
     def open(self, scope: Scope, state: State | None) -> Cursor:
         resources = scope.resources
-        cores = min(max(resources.cores // ranks.on_this_machine(), 1), resources.settings.workers or resources.cores)
+        cores = min(resources.cores, resources.settings.workers or resources.cores)
         self.route.open(resources.ledger, scope.lifetime, 1 if scope.inline else cores)
         return super().open(scope, state)
 

@@ -62,7 +62,7 @@ def variables(local: ranks.Local, share: shares.Share, environment: Mapping[str,
     users = {name for name, value in environment.items() if value and f"{name}={value}" not in ours}
     # BLAS follows OpenMP's variable unless its own is set, so setting that would overrule the user.
     names = [*(() if _OPENMP in users else (_OPENMP, *_BLAS)), *_OTHER_POOLS]
-    size = str(limits.within_quota(len(share.cores), local.size))
+    size = str(limits.within_quota(len(share.cores), limits.quota_sharers(local)))
     pools = {name: size for name in names if name not in users}
     return {**pools, _OUR_POOLS: ",".join(f"{name}={size}" for name in pools), ranks.SHARE: local.label}
 

@@ -30,26 +30,41 @@ def usable() -> set[int]:
 
 
 def offered(local: ranks.Local) -> set[int]:
-    """The CPUs that this rank's launcher had to give out. A rank that has fewer has been bound."""
-    cpus = usable()
-    if affinity() and (launcher := family.launcher(local.variable)):
-        with contextlib.suppress(OSError):
-            cpus = os.sched_getaffinity(launcher)
+    """The CPUs that this rank's launcher had to give out. A rank that has fewer has been bound.
+
+    The rank's own CPUs are never divided again on a guess: too many cores cost the tuner little, and too few starve it.
+    """
+    own, cpus = usable(), set(range(os.cpu_count() or 1))
+    if not affinity() or _is_apart(local):
+        return cpus | own
+    with contextlib.suppress(OSError):
+        launchers = os.sched_getaffinity(family.launcher(local.variable))
+        if own <= launchers:  # A daemon may itself be kept to a core or two.
+            cpus = launchers
     for folder in _cgroups("cpuset"):
         cpuset = sysfs.cpu_list(f"{folder}/cpuset.cpus.effective") or sysfs.cpu_list(f"{folder}/cpuset.effective_cpus")
         cpus &= cpuset or cpus
-    return cpus | usable()
+    return cpus | own
 
 
 def cores() -> int:
     """How many this process should keep busy, given that the other ranks of the machine do the same."""
     count, local = int(min(len(usable()), _most_cores)), ranks.local()
-    if local is None:
+    if local is None or local.size == 1 or count == 1:
         return within_quota(count, 1)
-    if count > 1 and local.size > 1 and not local.has_share:
+    if not local.has_share:
         # It is unbound, or bound by a launcher that may have put others on the same socket.
         count = min(count, math.ceil(len(offered(local)) / local.size))
-    return within_quota(count, local.size)
+    return within_quota(count, quota_sharers(local))
+
+
+def quota_sharers(local: ranks.Local) -> int:
+    return 1 if _is_apart(local) else local.size
+
+
+def _is_apart(local: ranks.Local) -> bool:
+    """A rank whose launcher is out of sight has a container of its own, whose cpuset and quota are its share."""
+    return local.variable is not None and not family.launcher(local.variable)
 
 
 def within_quota(count: int, sharers: int) -> int:
