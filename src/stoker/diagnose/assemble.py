@@ -22,6 +22,7 @@ from stoker.operators.buffered_shuffle import BufferedShuffle
 from stoker.operators.expand import Expand
 from stoker.operators.group import Batch
 from stoker.plan.positions import chain_label
+from stoker.plan.step import Step
 from stoker.runtime.statistics import MOST_SPANS, Totals
 
 _USERS = (Role.GENERATOR, Role.SEQUENCE, Role.MAP, Role.FILTER, Role.FUNCTION)
@@ -76,7 +77,8 @@ def report_on_pipeline(history: History) -> Report:
         gpus=verdict.gpus_of(history),
         timeline=_timeline(history, survey),
     )
-    return dataclasses.replace(report, notes=tuple(_notes(report, costs)))
+    said = [note for one in survey.operators if isinstance(one.owner, Step) for note in one.owner.notes()]
+    return dataclasses.replace(report, notes=(*_notes(report, costs), *(f"{note}." for note in said)))
 
 
 def _is_here(costs: Costs, op: Op) -> bool:

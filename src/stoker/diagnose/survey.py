@@ -177,7 +177,7 @@ class Survey:
             inputs,
             place.lane,
             place.serial or isinstance(owner, Node),
-            python=not isinstance(owner, Step) or owner.work is not Work.NATIVE,
+            python=not isinstance(owner, Step) or not (owner.work is Work.NATIVE or owner.overrides.cores),
             scattered=isinstance(owner, Gather) and bool(shuffles),
             random=any(node.epochs for node in chance) or _may_draw(owner),
             order=tuple(node.label() for node in nodes if node in shuffles or isinstance(node, Repeat)),

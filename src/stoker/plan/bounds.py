@@ -34,6 +34,11 @@ def bounds_for(work: Work, movable: bool, given: Overrides, resources: Resources
     if movable and (given.isolated or executor == "processes"):
         why = "seed_globals=True needs them" if given.isolated else "as asked"
         return Bounds(cores, Choice(count or cores, processes=True), 1, most, count or cores, python), why
+    if given.cores:  # More calls would only share the cores, and each process would hold its own copy of the state.
+        most = calls or max(min(workers or cores, cores) // given.cores, 1)
+        fixed = bool(calls) or executor == "threads"
+        start = Choice(most if fixed else 1)
+        return Bounds(cores, start, start.width, most, 0, python=False), "as asked" if fixed else "to begin with"
     if executor == "threads":
         return Bounds(cores, Choice(count or cores), count or cores, most, 0, python), "as asked"
     processes = min(count or cores, cores) if movable else 0

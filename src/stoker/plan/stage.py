@@ -90,6 +90,9 @@ class Stage(Node):
     def label(self) -> str:
         return " + ".join(step.label() for step in self.steps) or "prefetch"
 
+    def notes(self) -> Sequence[str]:
+        return [note for step in self.steps for note in step.notes()]
+
     def signature(self, rows_pinned: bool) -> str | None:
         return ".".join(filter(None, (step.signature() for step in self.steps))) or None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from stoker.errors import DataError
@@ -27,6 +27,7 @@ class Overrides(NamedTuple):
     parallel_calls: int | None = None
     ahead: int | None = None
     isolated: bool = False  # it changes global state, so it runs in processes unless it is inline
+    cores: int | None = None  # each call only computes, on this many, without the GIL
 
 
 @frozen
@@ -41,6 +42,10 @@ class Step:
     def signature(self) -> str | None:
         """See `Node.signature`. A step that keeps every row has none."""
         return None
+
+    def notes(self) -> Sequence[str]:
+        """For `explain` and the report."""
+        return ()
 
     @property
     def keeps_rows(self) -> bool:
