@@ -1,0 +1,126 @@
+"""What a model's file is, and what every runtime gives once it has loaded one."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from stoker.errors import PipelineError, StorageError
+from stoker.runtime.ragged import Array
+
+Feeds: TypeAlias = dict[str, Array]
+Providers: TypeAlias = tuple[tuple[str, dict[str, Any]], ...]
+
+# The entry of a tensor that names its file. Parsing the model to find these would take as much memory as loading it.
+_LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x1f])")
+_BLOCK_BYTES, _LONGEST_ENTRY = 1 << 20, 4200
+
+
+class Tensor(NamedTuple):
+    """An input or an output. A size that is None, or a name, is free. With no `shape`, so is the rank."""
+
+    name: str
+    dtype: np.dtype[Any] | None  # None for what is no array, such as a list of maps
+    shape: tuple[int | str | None, ...] | None
+    scale: float = 0.0  # of a quantised one
+    zero_point: int = 0
+    optional: bool = False
+
+    def __repr__(self) -> str:
+        sizes = "any shape" if self.shape is None else f"({', '.join(str(n or '?') for n in self.shape)})"
+        kind = "no array" if self.dtype is None else "string" if self.dtype.kind == "O" else str(self.dtype)
+        return f"{self.name!r}: {'quantised ' * bool(self.scale)}{kind} {sizes}"
+
+
+class Signature(NamedTuple):
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    provider: str
+
+
+class Engine(Protocol):
+    signature: Signature
+    shared: bool  # several threads may run it at once, each on a core of its own
+
+    def run(self, feeds: Feeds, outputs: Sequence[str]) -> list[Any]: ...
+
+
+class Recipe(NamedTuple):
+    """All that it takes to load a model, here or in another process."""
+
+    path: str
+    stamps: tuple[tuple[str, int, int], ...]  # the path, size and mtime of each of its files
+    providers: Providers | None
+    threads: int
+
+    @staticmethod
+    def of(path: str | os.PathLike[str], providers: Any = None, threads: int = 1) -> Recipe:
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path).lower().endswith((".onnx", ".tflite")):
+            raise PipelineError(f"A model must be the path of a .onnx or .tflite file, but is {path!r:.200}.")
+        # Links stay as they are: a hub's cache keeps a model and its weights together only by their links.
+        path = os.path.abspath(os.path.expanduser(path))
+        recipe = Recipe(path, (), _providers(providers), threads)
+        if recipe.providers and not recipe.is_onnx:
+            raise PipelineError(f"providers= is for ONNX Runtime, but {path} runs on LiteRT. Leave it out.")
+        try:
+            files = [path, *sorted(set(_weight_files(path)))] if recipe.is_onnx else [path]
+            return recipe._replace(stamps=tuple(map(_stamp, files)))
+        except OSError as error:
+            raise StorageError(f"Cannot read the model {path}: {error.strerror}. Give a local file.") from error
+
+    @property
+    def is_onnx(self) -> bool:
+        return self.path.lower().endswith(".onnx")
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+    @property
+    def files(self) -> list[str]:
+        return [path for path, _, _ in self.stamps]
+
+    @property
+    def size(self) -> int:
+        return sum(size for _, size, _ in self.stamps)
+
+    def load(self, *, arena: bool = True) -> Engine:
+        """Without an `arena`, ONNX Runtime keeps no working memory between runs."""
+        from stoker.models.runtimes import LiteRt, Onnx
+
+        for stamp in self.stamps:
+            if not os.path.isfile(stamp[0]) or _stamp(stamp[0]) != stamp:
+                raise StorageError(f"{stamp[0]} has changed or gone since Predict was given it. Make a new Predict.")
+        return Onnx(self, arena) if self.is_onnx else LiteRt(self)
+
+
+def _providers(given: Any) -> Providers | None:
+    if given is None:
+        return None
+    entries = given.items() if isinstance(given, Mapping) else given if isinstance(given, list | tuple) else [given]
+    pairs: list[Any] = [(entry, {}) if isinstance(entry, str) else entry for entry in entries]
+    if not pairs or not all(isinstance(p, tuple) and len(p) == 2 and isinstance(p[1], Mapping) for p in pairs):
+        raise PipelineError(f"providers must be a name, a list of names or of (name, options), but is {given!r}.")
+    return tuple((str(name), dict(options)) for name, options in pairs)
+
+
+def _stamp(path: str) -> tuple[str, int, int]:
+    status = os.stat(path)
+    return path, status.st_size, status.st_mtime_ns
+
+
+def _weight_files(path: str) -> Iterator[str]:
+    """The external data of an ONNX model. A file that is missing is left for the runtime to report."""
+    with open(path, "rb") as file:
+        block = b""
+        while more := file.read(_BLOCK_BYTES):
+            block = block[-_LONGEST_ENTRY:] + more
+            for entry in _LOCATION.finditer(block):
+                length = sum((byte & 127) << 7 * place for place, byte in enumerate(entry[1]))
+                name = block[entry.end() : entry.end() + length].decode(errors="replace")
+                if os.path.isfile(found := os.path.join(os.path.dirname(path), name)):
+                    yield found

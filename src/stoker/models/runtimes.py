@@ -1,0 +1,150 @@
+"""Loads and runs a model with ONNX Runtime or with LiteRT."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stoker.errors import DataError, PipelineError
+from stoker.extras import need
+from stoker.machine import limits
+from stoker.models.engine import Feeds, Providers, Recipe, Signature, Tensor
+
+_SUFFIX = "ExecutionProvider"
+_CPU, _OPENVINO, _DIRECT_ML = "CPU" + _SUFFIX, "OpenVINO" + _SUFFIX, "Dml" + _SUFFIX
+_REMOTE = "Azure" + _SUFFIX  # It is in every build, and only calls a service.
+_ONLY_FATAL = 4  # Every error is raised too.
+_NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
+_ARRAY = re.compile(r"(?:optional\()?tensor\((float|float16|double|string|bool|u?int(?:8|16|32|64))\)\)?")
+
+
+def library(recipe: Recipe) -> Any:
+    if recipe.is_onnx:
+        return need("onnxruntime", "onnx", "A .onnx model")
+    return need("ai_edge_litert.interpreter", "litert", "A .tflite model")
+
+
+def warm_up(recipe: Recipe) -> None:
+    """Has the runtime take the memory that it takes once for all models."""
+    if library(recipe) and recipe.is_onnx:
+        example = need("onnxruntime.datasets", "onnx", "A .onnx model").get_example("sigmoid.onnx")
+        Recipe.of(example).load(arena=False)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or any(words in str(error) for words in ("Failed to allocate", "bad_alloc"))
+
+
+def _damaged(recipe: Recipe, runtime: str, error: Exception) -> DataError:
+    return DataError(
+        f"{runtime} cannot load {recipe.path} ({recipe.stamps[0][1]:,} bytes): {str(error).strip()} If the file is "
+        "damaged or cut short, or lacks its external data, fetch or export it again.",
+        recipe.path,
+    )
+
+
+def chosen_providers(recipe: Recipe) -> Providers:
+    present = library(recipe).get_available_providers()
+    if recipe.providers is None:
+        return tuple((name, {}) for name in present if name != _REMOTE)
+    known = {spelling.lower(): name for name in present for spelling in (name, name.removesuffix(_SUFFIX))}
+    for name, _ in recipe.providers:
+        if name.lower() not in known:
+            raise PipelineError(
+                f"ONNX Runtime has no provider {name!r} here. It has {', '.join(present)}. Choose one of those, or "
+                "install the build that has it, such as onnxruntime-openvino, in place of onnxruntime."
+            )
+    return tuple((known[name.lower()], options) for name, options in recipe.providers)
+
+
+class Onnx:
+    def __init__(self, recipe: Recipe, arena: bool) -> None:
+        runtime, threads = library(recipe), min(recipe.threads, limits.cores())
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = arena
+        options.log_severity_level = _ONLY_FATAL
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        providers = [
+            (name, {"num_of_threads": str(threads), **given} if name == _OPENVINO else given)
+            for name, given in chosen_providers(recipe)
+        ]
+        try:
+            self._session = session = runtime.InferenceSession(recipe.path, options, providers=providers)
+        except Exception as error:  # Its errors have no common base.
+            if is_out_of_memory(error):
+                raise MemoryError(f"There is not enough memory to load {recipe.path}: {error}") from None
+            raise _damaged(recipe, "ONNX Runtime", error) from None
+        session.disable_fallback()  # Or a failed run would move it to the CPU, unreported.
+        started = session.get_providers()
+        if recipe.providers and (failed := [name for name, _ in providers if name not in started]):
+            raise PipelineError(
+                f"{', '.join(failed)} is installed but did not start for {recipe.path}; only {', '.join(started)} "
+                "did. Check its drivers and its options, or leave it out of providers=."
+            )
+        # A provider that has started may still have been given none of the graph.
+        working = {part.ep_name for part in session.get_provider_graph_assignment_info()}
+        self.signature = Signature(
+            tuple(map(_onnx_tensor, session.get_inputs())),
+            tuple(map(_onnx_tensor, session.get_outputs())),
+            " + ".join(name for name in started if name in working) or _CPU,
+        )
+        self.shared = threads == 1 and _DIRECT_ML not in started
+
+    def run(self, feeds: Feeds, outputs: Sequence[str]) -> list[Any]:
+        return list(self._session.run(list(outputs), feeds))
+
+
+def _onnx_tensor(value: Any) -> Tensor:
+    kind = _ARRAY.fullmatch(value.type)
+    dtype = np.dtype(_NUMPY_NAMES.get(kind[1], kind[1])) if kind else None
+    # It gives no sizes both for a scalar and for an unknown rank.
+    return Tensor(value.name, dtype, tuple(value.shape) or None, optional=value.type.startswith("optional"))
+
+
+class LiteRt:
+    shared = False
+
+    def __init__(self, recipe: Recipe) -> None:
+        runtime, threads = library(recipe), min(recipe.threads, limits.cores())
+        try:
+            self._interpreter = interpreter = runtime.Interpreter(recipe.path, num_threads=threads)
+            interpreter.allocate_tensors()
+        except (ValueError, RuntimeError) as error:
+            raise _damaged(recipe, "LiteRT", error) from None
+        self._runner = None
+        if keys := list(interpreter.get_signature_list()):
+            self._runner = interpreter.get_signature_runner("serving_default" if "serving_default" in keys else keys[0])
+            self._inputs, self._outputs = self._runner.get_input_details(), self._runner.get_output_details()
+        else:
+            self._inputs = {detail["name"]: detail for detail in interpreter.get_input_details()}
+            self._outputs = {detail["name"]: detail for detail in interpreter.get_output_details()}
+        self.signature = Signature(_lite_tensors(self._inputs), _lite_tensors(self._outputs), "LiteRT CPU")
+
+    def run(self, feeds: Feeds, outputs: Sequence[str]) -> list[Any]:
+        if self._runner:
+            results = self._runner(**feeds)
+            return [results[name] for name in outputs]
+        for name, value in feeds.items():
+            self._interpreter.resize_tensor_input(self._inputs[name]["index"], value.shape)
+        self._interpreter.allocate_tensors()
+        for name, value in feeds.items():
+            self._interpreter.set_tensor(self._inputs[name]["index"], value)
+        self._interpreter.invoke()
+        return [self._interpreter.get_tensor(self._outputs[name]["index"]) for name in outputs]
+
+
+def _lite_tensors(details: dict[str, Any]) -> tuple[Tensor, ...]:
+    return tuple(
+        Tensor(
+            name,
+            np.dtype(object if detail["dtype"] is np.bytes_ else detail["dtype"]),
+            tuple(None if size < 0 else int(size) for size in detail["shape_signature"]) or None,
+            *detail["quantization"],
+        )
+        for name, detail in details.items()
+    )

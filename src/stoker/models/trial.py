@@ -1,0 +1,146 @@
+"""Measures a model's memory in a process of its own, which is ended if it takes more than it may.
+
+In the user's process other threads would blur the measure, and a model that is too large could not be stopped.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from stoker.errors import DataError, StokerError, WorkerError
+from stoker.machine import limits, sysfs
+from stoker.models import heap, runtimes
+from stoker.models.engine import Feeds, Recipe, Signature
+from stoker.runtime.workers.process import variables
+
+_PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from stoker.models.trial import main; main()"
+_WATCH_SECONDS = 0.002
+_SLACK = 0.9  # of the holes that a load leaves in the heap. In a busier heap it reuses fewer, and so takes more.
+_BASE_BYTES = 8
+_TOO_LARGE = 3  # an exit status
+
+
+class Measure(NamedTuple):
+    signature: Signature
+    size: int  # its weights, and the most that a run adds
+    working: int  # the part of that which is freed after each run
+    peak: int  # the most that it takes at any time, which may be while it loads
+
+
+def measure(recipe: Recipe, feeds: Feeds | None, outputs: list[str], most: int) -> Measure | None:
+    """Of loading the model and, given `feeds`, running it. None if it was stopped for taking over `most` bytes."""
+    with tempfile.TemporaryFile() as order, tempfile.TemporaryFile() as replies, tempfile.TemporaryFile() as errors:
+        pickle.dump((os.getpid(), recipe, feeds, outputs), order, protocol=5)
+        order.seek(0)
+        environment = os.environ | variables() | {"ORT_DISABLE_TELEMETRY": "1"}
+        command = [sys.executable, "-c", _PROGRAM, *map(os.fspath, sys.path)]
+        with subprocess.Popen(command, stdin=order, stdout=replies, stderr=errors, env=environment) as child:
+            try:
+                _watch(child, replies.fileno(), most)
+            finally:
+                child.kill()
+        if child.returncode in (_TOO_LARGE, -signal.SIGKILL):  # The system too kills for want of memory.
+            return None
+        errors.seek(0)
+        said = errors.read().decode(errors="replace").strip()[-500:]
+        if child.returncode < 0:
+            raise DataError(f"{recipe.path} crashed its runtime (signal {-child.returncode}). Export it again. {said}")
+        if child.returncode:
+            raise WorkerError(f"The process that measures {recipe.path} failed: {said}")
+        replies.seek(_BASE_BYTES)
+        reply: Measure | Exception = pickle.load(replies)
+    if isinstance(reply, Exception):
+        raise reply
+    return reply
+
+
+def _watch(child: subprocess.Popen[bytes], replies: int, most: int) -> None:
+    """Returns once the child has ended or is too large. It cannot watch itself, since a load may hold its GIL."""
+    while child.poll() is None:
+        base = int.from_bytes(os.pread(replies, _BASE_BYTES, 0))
+        if base and limits.resident_bytes(child.pid) > base + most:
+            return
+        time.sleep(_WATCH_SECONDS)
+
+
+def main() -> None:
+    """Replies with its size before the model is loaded, and then with the measure."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Its parent ends it.
+    replies = os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(2, 1)  # The runtimes print.
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
+        file.write("1000")  # If the machine does run out, this process is the one to go.
+    parent, recipe, feeds, outputs = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_end_with, args=[parent], daemon=True).start()
+    runtimes.warm_up(recipe)
+    heap.age()
+    heap.give_back(0)
+    base = _status("RssAnon:")
+    replies.write(base.to_bytes(_BASE_BYTES))
+    reply: Measure | Exception
+    try:
+        reply = ThreadPoolExecutor(1).submit(_measured, recipe, feeds, outputs, base).result()  # as in a pool
+    except Exception as error:
+        if runtimes.is_out_of_memory(error):
+            os._exit(_TOO_LARGE)
+        reply = error if isinstance(error, StokerError) else RuntimeError(str(error))
+    pickle.dump(reply, replies)
+    os._exit(0)
+
+
+def _measured(recipe: Recipe, feeds: Feeds | None, outputs: list[str], base: int) -> Measure:
+    def taken() -> tuple[int, int, int]:
+        """Now, at most since it was last asked, and in holes. Of mapped files, only the model's own count."""
+        others = _status("VmRSS:") - _status("RssAnon:") - _mapped(recipe) + base
+        peak, untrimmed = _status("VmHWM:") - others, _status("VmRSS:") - others
+        heap.give_back(0)
+        _forget_peak()
+        now = max(_status("VmRSS:") - others, 0)
+        return now, max(peak, 0), max(untrimmed - now, 0)
+
+    _forget_peak()
+    engine = recipe.load(arena=False)
+    held, loading, holes = taken()
+    running = held
+    if feeds is not None:
+        engine.run(feeds, outputs)
+        held, running, _ = taken()
+    size = max(held, running, 1)
+    return Measure(engine.signature, size, size - held, max(size, loading + int(_SLACK * holes)))
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)
+
+
+def _status(name: str) -> int:
+    return 1024 * int(sysfs.field("/proc/self/status", name) or 0)
+
+
+def _forget_peak() -> None:
+    with contextlib.suppress(OSError), open("/proc/self/clear_refs", "w") as file:
+        file.write("5")
+
+
+def _mapped(recipe: Recipe) -> int:
+    endings = tuple(os.fsencode(f" {os.path.realpath(path)}\n") for path in recipe.files)
+    size, inside = 0, False
+    with open("/proc/self/smaps", "rb") as lines:
+        for line in lines:
+            if line.endswith(endings):
+                inside = True
+            elif inside and line.startswith(b"Rss:"):
+                size, inside = size + 1024 * int(line.split()[1]), False
+    return size

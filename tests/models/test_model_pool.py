@@ -1,0 +1,189 @@
+"""Models that take turns in a budget."""
+
+import json
+import pickle
+import subprocess
+import sys
+import textwrap
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from models_kit import layers, lite_doubler, outer_product, rows, through
+from processes import eventually
+
+import stoker
+from stoker.models import ModelPool, Predict, runtimes
+
+WIDTHS, SIZE = (512,) * 25, 24 * 512 * 512 * 4  # 25 MB, in pieces that malloc would keep
+X = rows(4, 512)
+
+
+@pytest.fixture(scope="module")
+def ten(tmp_path_factory):
+    """Their paths, and what each gives for X."""
+    paths = [tmp_path_factory.mktemp("pool") / f"{n}.onnx" for n in range(10)]
+    return paths, [through(layers(path, WIDTHS, seed=n), X) for n, path in enumerate(paths)]
+
+
+def names(pool):
+    return [Path(path).stem for path in pool.loaded]
+
+
+def watch(script, *arguments):
+    """Runs a script that calls `pause()` twice. Gives its memory at those times, the most between, and its output."""
+    pause = "import sys\ndef pause(): print(flush=True); sys.stdin.readline()\n"
+    command = [sys.executable, "-c", pause + textwrap.dedent(script), *map(str, arguments)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
+        process = psutil.Process(child.pid)
+        child.stdout.readline()
+        before = process.memory_info().rss
+        print(file=child.stdin, flush=True)
+        child.stdout.readline()
+        status = Path(f"/proc/{child.pid}/status").read_text()
+        peak, after = int(status.partition("VmHWM:")[2].split()[0]) * 1024, process.memory_info().rss
+        output = child.communicate("\n")[0]
+    assert child.returncode == 0
+    return peak - before, after - before, output
+
+
+def test_ten_models_cycle_through_room_for_three(ten, tmp_path):
+    paths, expected = ten
+    budget = int(5.5 * SIZE)  # Two, and a third while it loads.
+    np.savez(tmp_path / "data.npz", x=X, expected=expected)
+    layers(tmp_path / "tiny.onnx")
+    script = """
+        import json, random
+        from concurrent.futures import ThreadPoolExecutor
+        import numpy as np
+        from stoker.models import ModelPool, Predict
+
+        budget, folder, *paths = sys.argv[1:]
+        data = dict(np.load(f"{folder}/data.npz"))
+        Predict(f"{folder}/tiny.onnx")(np.ones((1, 4)))
+        pool = ModelPool(memory=int(budget))
+        models = [Predict(path, pool=pool) for path in paths]
+
+        def serve(seed):
+            counts = []
+            for n in random.Random(seed).sample(range(10), 10):
+                assert np.allclose(models[n](data["x"]), data["expected"][n], atol=1e-3)
+                counts.append(len(pool.loaded))
+            return max(counts)
+
+        pause()
+        with ThreadPoolExecutor(4) as threads:
+            most = max(threads.map(serve, range(4)))
+        sizes = list(pool.loaded.values())
+        pool.clear()
+        pause()
+        print(json.dumps([most, sizes]))
+    """
+    peak, left, output = watch(script, budget, tmp_path, *paths)
+    most, sizes = json.loads(output)
+    assert most == 3
+    assert all(SIZE <= size < 1.2 * SIZE for size in sizes)
+    assert 3 * SIZE < peak < budget
+    assert left < SIZE / 3
+
+
+def test_the_least_recently_used_goes(ten):
+    with ModelPool(int(4.6 * SIZE)) as pool:
+        models = [Predict(path, pool=pool) for path in ten[0][:3]]
+        assert not pool.loaded
+        for n in (0, 1, 0, 2):
+            np.testing.assert_allclose(models[n](X), ten[1][n], atol=1e-3)
+        assert names(pool) == ["0", "2"]
+    assert not pool.loaded
+
+
+def test_a_model_in_use_stays_and_the_next_waits_for_it(ten, monkeypatch):
+    pool = ModelPool(int(3.5 * SIZE))
+    first, second = (Predict(path, pool=pool) for path in ten[0][:2])
+    second(X)
+    running, finish, run = threading.Event(), threading.Event(), runtimes.Onnx.run
+
+    def held(*arguments):
+        running.set()
+        finish.wait()
+        return run(*arguments)
+
+    monkeypatch.setattr(runtimes.Onnx, "run", held)
+    with ThreadPoolExecutor(2) as threads:
+        try:
+            results = [threads.submit(first, X)]
+            assert running.wait(60)
+            results.append(threads.submit(second, X))
+            assert eventually(lambda: pool._short)
+            assert names(pool) == ["0"]
+        finally:
+            finish.set()
+    np.testing.assert_allclose([result.result() for result in results], ten[1][:2], atol=1e-3)
+    assert names(pool) == ["1"]
+
+
+def test_working_memory_counts_and_too_much_is_declined_unharmed(tmp_path):
+    script = """
+        import numpy as np, resource, stoker
+        from stoker.models import ModelPool, Predict
+        Predict(sys.argv[1])(np.ones((2, 1)))
+        pool = ModelPool("60MB")
+        model = Predict(sys.argv[1], pool=pool)
+        pause()
+        assert (model(np.ones((2500, 1))) == 2500).all()
+        [size] = pool.loaded.values()
+        try:
+            model(np.ones((25_000, 1)))
+        except stoker.BudgetError as error:
+            message = str(error)
+        assert (model(np.ones((9, 1))) == 9).all()
+        pause()
+        print(size, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024, message)
+    """
+    peak, left, output = watch(script, outer_product(tmp_path / "outer.onnx"))
+    size, largest_trial, message = output.split(maxsplit=2)
+    assert 0.95 * 4 * 2500**2 < int(size) < 1.3 * 4 * 2500**2
+    assert "needs more than the pool's 60 MB, to run on 'x' (25000, 1)" in message
+    assert peak < 60e6
+    assert left < 10e6
+    assert int(largest_trial) < 4 * 25_000**2 / 2
+
+
+def test_a_file_larger_than_the_pool_is_declined_and_unloads_nothing(ten, tmp_path):
+    pool = ModelPool("10MB")
+    assert Predict(lite_doubler(tmp_path / "small.tflite"), pool=pool)([[1, 2, 3]]).tolist() == [[2, 4, 6]]
+    with pytest.raises(stoker.BudgetError, match=r"0\.onnx \(25.2 MB on disk\) needs more than the pool's 10 MB"):
+        Predict(ten[0][0], pool=pool)(X)
+    assert names(pool) == ["small"]
+
+
+def test_external_weights_count(tmp_path):
+    layers(path := tmp_path / "m.onnx", WIDTHS, save_as_external_data=True, location="weights.bin")
+    with ModelPool("200MB") as pool:
+        Predict(path, pool=pool)(X)
+        assert pool.loaded[str(path)] >= SIZE
+
+
+def test_errors_leave_the_pool_usable(tmp_path):
+    pool, (weight,) = ModelPool("50MB"), layers(tmp_path / "good.onnx")
+    (tmp_path / "bad.onnx").write_bytes(b"<html>Not found</html>")
+    with pytest.raises(stoker.DataError, match=r"cannot load .*bad\.onnx"):
+        Predict(tmp_path / "bad.onnx", pool=pool)(X)
+    model = Predict(tmp_path / "good.onnx", pool=pool)
+    with pytest.raises(stoker.DataError, match=r"'x': float32 \(n, 4\)"):
+        model(X)
+    with stoker.from_arrays(rows(9, 4)).batch(4).map(model).loader(executor="processes") as loader:
+        np.testing.assert_allclose(np.concatenate(list(loader)), rows(9, 4) @ weight, atol=1e-5)
+
+
+def test_a_pool_stays_in_its_process(tmp_path):
+    model = Predict(lite_doubler(tmp_path / "m.tflite"), pool=ModelPool("50MB"))
+    with pytest.raises(stoker.PipelineError, match="for one process"):
+        stoker.range(3).map(model, executor="processes")
+    with pytest.raises(stoker.PipelineError, match="whole budget"):
+        pickle.dumps(model)
+    with pytest.raises(stoker.PipelineError, match="2GB"):
+        ModelPool("plenty")
