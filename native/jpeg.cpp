@@ -58,27 +58,9 @@ JpegHeader frame_header(const uint8_t* frame, size_t size) {
   return header;
 }
 
-}  // namespace
-
-JpegHeader jpeg_header(Bytes file) {
-  const uint8_t* data = file.data;
-  if (file.size < 4 || data[0] != 0xff || data[1] != 0xd8) return {};
-  for (size_t at = 2; at + 4 <= file.size;) {
-    const uint8_t marker = data[at + 1];
-    if (data[at] != 0xff || marker == 0xff || marker <= 1 || (marker >= 0xd0 && marker <= 0xd7)) {
-      ++at;
-      continue;
-    }
-    if (marker >= 0xd8 && marker <= 0xda) break;  // The frame would have come by now.
-    if (marker >= 0xc0 && marker <= 0xcf && marker != 0xc4 && marker != 0xcc) {
-      return frame_header(data + at + 4, file.size - at - 4);
-    }
-    at += 2 + (data[at + 2] << 8 | data[at + 3]);
-  }
-  return {};
-}
-
-void decode_jpeg(const JpegLibrary& library, Bytes file, const Geometry& geometry, bool antialias, uint8_t* out) {
+// Returns false if the pixels cannot be trusted, which happens only with `own_scan`.
+bool decode(const JpegLibrary& library, Bytes file, const Geometry& geometry, bool antialias, uint8_t* out,
+            bool own_scan) {
   JpegSession session(library, file);
   JpegState& state = session.state;
   session.call(library.create, library.version, library.state_size);
@@ -102,6 +84,11 @@ void decode_jpeg(const JpegLibrary& library, Bytes file, const Geometry& geometr
     decoded_width = std::min(std::max(resizer.columns.end + kMargin, left + kNarrowest), width) - left;
     session.call(library.crop, &left, &decoded_width);
   }
+  const auto scan = own_scan && partial && to_rgb ? JpegScan::of(file) : nullptr;
+  if (scan) {
+    scan->crop(left, decoded_width);
+    session.unpack_with(*scan);
+  }
   Scanlines lines(library, session, partial, decoded_width, resizer.rows.width + 1);
   if (to_rgb) {
     const size_t offset = (resizer.columns.begin - left) * kRgb;
@@ -113,6 +100,33 @@ void decode_jpeg(const JpegLibrary& library, Bytes file, const Geometry& geometr
   lines.skip_to(height - 1);
   session.call(library.finish);
   if (!to_rgb) throw JpegFault{false, "it is sound, but the library cannot turn it into RGB"};
+  return !scan || scan->flawless();
+}
+
+}  // namespace
+
+JpegHeader jpeg_header(Bytes file) {
+  const uint8_t* data = file.data;
+  if (file.size < 4 || data[0] != 0xff || data[1] != 0xd8) return {};
+  for (size_t at = 2; at + 4 <= file.size;) {
+    const uint8_t marker = data[at + 1];
+    if (data[at] != 0xff || marker == 0xff || marker <= 1 || (marker >= 0xd0 && marker <= 0xd7)) {
+      ++at;
+      continue;
+    }
+    if (marker >= 0xd8 && marker <= 0xda) break;  // The frame would have come by now.
+    if (marker >= 0xc0 && marker <= 0xcf && marker != 0xc4 && marker != 0xcc) {
+      return frame_header(data + at + 4, file.size - at - 4);
+    }
+    at += 2 + (data[at + 2] << 8 | data[at + 3]);
+  }
+  return {};
+}
+
+void decode_jpeg(const JpegLibrary& library, Bytes file, const Geometry& geometry, bool antialias, uint8_t* out) {
+  if (!decode(library, file, geometry, antialias, out, library.takes_scans)) {
+    decode(library, file, geometry, antialias, out, false);
+  }
 }
 
 }  // namespace stoker

@@ -54,6 +54,17 @@ JpegSession::JpegSession(const JpegLibrary& library, Bytes file) : library_(libr
   errors_.on_message = on_message;
 }
 
+void JpegSession::unpack_with(JpegScan& scan) {
+  scan_ = &scan;
+  *state.input = {scan.end_marker, size_t(file_.end() - scan.end_marker)};
+  // In each version of the interface, this is the fifth pointer from the end of the state.
+  const auto* end = reinterpret_cast<const uint8_t*>(&state) + library_.state_size;
+  load<JpegEntropy*>(end - 5 * sizeof(void*))->next = [](JpegState* state, int16_t* const* blocks) {
+    static_cast<JpegSession*>(state->owner)->scan_->next(blocks);
+    return 1;
+  };
+}
+
 void JpegSession::on_error(JpegState* state) {
   auto* self = static_cast<JpegSession*>(state->owner);
   state->errors->format(state, self->message_);

@@ -6,7 +6,7 @@
 #include <memory>
 #include <string>
 
-#include "bytes.h"
+#include "jpeg_scan.h"
 
 namespace stoker {
 
@@ -25,6 +25,13 @@ struct JpegErrors {
 
 struct JpegInput {
   const uint8_t* next;
+  size_t left;
+};
+
+// Unlike the others, this is private to the library.
+struct JpegEntropy {
+  void* start;
+  int (*next)(JpegState*, int16_t* const* blocks);
 };
 
 struct JpegState {
@@ -45,6 +52,7 @@ struct JpegLibrary {
 
   int version;
   size_t state_size;
+  bool takes_scans = false;  // Its release is one whose JpegEntropy is known.
   JpegErrors* (*default_errors)(JpegErrors*);
   void (*create)(JpegState*, int version, size_t size);
   void (*destroy)(JpegState*);
@@ -77,6 +85,9 @@ class JpegSession {
     return function(&state, arguments...);
   }
 
+  // Once the library has started, makes it take its coefficients from `scan`, and go on at the end marker.
+  void unpack_with(JpegScan& scan);
+
   JpegState state{};
   bool past_header = false;
 
@@ -87,6 +98,7 @@ class JpegSession {
 
   const JpegLibrary& library_;
   const Bytes file_;
+  JpegScan* scan_ = nullptr;
   JpegErrors errors_{};
   jmp_buf exit_;
   bool damaged_ = false;

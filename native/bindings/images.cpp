@@ -71,10 +71,11 @@ std::optional<std::tuple<int64_t, int64_t>> jpeg_size(nb::handle file) {
   return {{header.height, header.width}};
 }
 
-void find_library(JpegLibrary* self, nb::bytes module) {
+void find_library(JpegLibrary* self, nb::bytes module, bool takes_scans) {
   std::string why;
   const auto found = JpegLibrary::behind(module.c_str(), why);
   if (!found) throw std::runtime_error(why);
+  found->takes_scans = takes_scans;
   new (self) JpegLibrary(*found);
 }
 

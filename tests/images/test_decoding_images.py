@@ -61,7 +61,7 @@ def test_real_files_decode_as_pillow_converts_them(samples):
 
 def test_a_module_with_no_libjpeg_behind_it_is_refused():
     with pytest.raises(RuntimeError, match="does not offer jpeg_"):
-        _native.JpegLibrary(_native.__file__.encode())
+        _native.JpegLibrary(_native.__file__.encode(), True)
 
 
 @pytest.mark.parametrize("name", [name for name in ODDITIES if name not in ("palette", "GIF")])

@@ -17,6 +17,7 @@ from stoker.transforms import kernels
 from stoker.transforms.kernels import Axis
 
 _OLDEST = (2, 1)  # Before it, skipping rows could give wrong pixels or crash.
+_UNKNOWN = (3, 3)  # From it on, the library may be laid out otherwise inside, and so unpacks all files itself.
 
 
 class Codec(NamedTuple):
@@ -31,10 +32,11 @@ def codec() -> Codec:
     except MissingExtra as error:
         return Codec(None, f"none: {error}")
     version = getattr(core, "libjpeg_turbo_version", None) or ""
+    release = tuple(map(int, re.findall(r"\d+", version)))
     try:
-        if tuple(map(int, re.findall(r"\d+", version))) < _OLDEST:
+        if release < _OLDEST:
             raise RuntimeError("it was not built with libjpeg-turbo 2.1 or later")
-        library = _native.JpegLibrary(os.fsencode(core.__file__))
+        library = _native.JpegLibrary(os.fsencode(core.__file__), release < _UNKNOWN)
         _try_out(library, images.pillow())
     except RuntimeError as error:
         return Codec(None, f"Pillow, which is slower and finds less damage, since {error}")
