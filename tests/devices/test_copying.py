@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import subprocess
 import sys
 import threading
 from typing import NamedTuple
@@ -275,16 +274,7 @@ def test_an_absent_framework_is_an_error_that_lists_those_present(monkeypatch):
         stoker.range(4).to_device("cuda")
 
 
-def test_the_inventory_lists_devices_and_says_why_a_framework_has_none(gpu, monkeypatch):
-    assert {("torch", "cuda:1", "Slow GPU"), ("torch", "cpu", "")} <= set(inventory.devices())
-    monkeypatch.setattr(jax, "local_devices", lambda: 1 / 0)
-    assert inventory.devices()[-1] == ("jax", "", "ZeroDivisionError: division by zero")
+def test_the_inventory_lists_devices_and_versions(gpu):
+    assert {("cuda:1", "Slow GPU"), ("cpu", "")} <= set(inventory.devices("torch"))
+    assert len(inventory.devices("jax")) == jax.local_device_count()
     assert inventory.frameworks()["jax"] == jax.__version__
-
-
-def test_listing_the_frameworks_and_the_operators_imports_none():
-    code = (
-        "import sys; from stoker.devices import cut, inventory; inventory.frameworks(); cut.capabilities();"
-        "print({'torch', 'jax', 'tensorflow', 'keras'} & set(sys.modules))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

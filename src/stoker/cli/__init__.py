@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from stoker.cli import cache, demo, index, inspect, kmeans, launch, profile
+from stoker.cli import cache, demo, doctor, index, inspect, kmeans, launch, profile
 from stoker.cli.text import printable
 from stoker.errors import StokerError
 
@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 app.command()(cache.cache)
 app.command()(demo.demo)
+app.command()(doctor.doctor)
 app.command()(index.index)
 app.command()(inspect.inspect)
 app.command()(kmeans.kmeans)

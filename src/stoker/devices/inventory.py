@@ -3,33 +3,25 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
 import sys
 from typing import Any, NamedTuple
 
 from stoker.devices import pytorch, xla
 from stoker.devices.device import Device
 from stoker.errors import PipelineError
-from stoker.extras import MissingExtra
+from stoker.extras import MissingExtra, is_installed
 
 _FRAMEWORKS = ("torch", "jax", "tensorflow", "keras", "lightning")
 
 
 class Present(NamedTuple):
-    """A device, or with no `name`, the reason why a framework could list none."""
-
-    framework: str
     name: str
     description: str
 
 
 def frameworks() -> dict[str, str | None]:
     """The version of each framework, or None if it is not installed. None of them is imported."""
-    return {name: _version(name) if _installed(name) else None for name in _FRAMEWORKS}
-
-
-def _installed(name: str) -> bool:
-    return sys.modules[name] is not None if name in sys.modules else importlib.util.find_spec(name) is not None
+    return {name: _version(name) if is_installed(name) else None for name in _FRAMEWORKS}
 
 
 def _version(name: str) -> str:
@@ -43,15 +35,11 @@ def _version(name: str) -> str:
     return "of unknown version"
 
 
-def devices() -> list[Present]:
-    """What `to_device` can copy to. It imports torch and JAX where they are installed, and starts their drivers."""
-    found: list[Present] = []
-    for framework, listed in (("torch", _torch_devices), ("jax", _jax_devices)):
-        try:
-            found += listed(importlib.import_module(framework)) if _installed(framework) else []
-        except Exception as error:  # A broken driver is what the caller is looking for.
-            found.append(Present(framework, "", f"{type(error).__name__}: {error}"))
-    return found
+def devices(framework: str) -> list[Present]:
+    """Those that `to_device` can copy to. It imports the framework, and starts its drivers."""
+    module = importlib.import_module(framework)
+    listed = {"torch": _torch_devices, "jax": _jax_devices}.get(framework)
+    return listed(module) if listed else []
 
 
 def _torch_devices(torch: Any) -> list[Present]:
@@ -59,12 +47,12 @@ def _torch_devices(torch: Any) -> list[Present]:
     for kind, count in pytorch.kinds(torch).items():
         describe = getattr(getattr(torch, kind), "get_device_name", lambda index: "")
         names = [kind] if kind in ("cpu", "mps") else [f"{kind}:{index}" for index in range(count)]
-        found += [Present("torch", name, describe(index)) for index, name in enumerate(names)]
+        found += [Present(name, describe(index)) for index, name in enumerate(names)]
     return found
 
 
 def _jax_devices(jax: Any) -> list[Present]:
-    return [Present("jax", f"{device.platform}:{device.id}", device.device_kind) for device in jax.local_devices()]
+    return [Present(f"{device.platform}:{device.id}", device.device_kind) for device in jax.local_devices()]
 
 
 def find(device: Any) -> Device:

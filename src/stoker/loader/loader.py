@@ -29,9 +29,12 @@ if TYPE_CHECKING:
 _LEAST_DEFAULT_BUDGET = 16_000_000
 
 
+def default_budget() -> int:
+    return max(min(limits.memory() // 4, limits.free_memory() // 2) // ranks.on_this_machine(), _LEAST_DEFAULT_BUDGET)
+
+
 def new_resources(settings: Settings) -> Resources:
-    budget = min(limits.memory() // 4, limits.free_memory() // 2) // ranks.on_this_machine()
-    return Resources(settings, limits.cores(), max(budget, _LEAST_DEFAULT_BUDGET))
+    return Resources(settings, limits.cores(), default_budget())
 
 
 def _lap_of(epoch: int) -> int:

@@ -69,13 +69,20 @@ def _is_apart(local: ranks.Local) -> bool:
 
 def within_quota(count: int, sharers: int) -> int:
     """At most `count` cores, and at most an equal part of any cgroup's CPU time."""
+    allowed = quota()
+    return max(count if allowed is None else min(count, math.ceil(allowed / sharers)), 1)
+
+
+def quota() -> float | None:
+    """How many cores' worth of CPU time the strictest cgroup allows, if any sets a limit."""
+    found = []
     for folder in _cgroups("cpu"):
-        quota = sysfs.words(f"{folder}/cpu.max") or (
+        words = sysfs.words(f"{folder}/cpu.max") or (
             sysfs.words(f"{folder}/cpu.cfs_quota_us") + sysfs.words(f"{folder}/cpu.cfs_period_us")
         )
-        if len(quota) == 2 and quota[0].isdigit():
-            count = min(count, math.ceil(int(quota[0]) / int(quota[1]) / sharers))
-    return max(count, 1)
+        if len(words) == 2 and words[0].isdigit():
+            found.append(int(words[0]) / int(words[1]))
+    return min(found, default=None)
 
 
 def memory() -> int:

@@ -1,0 +1,51 @@
+"""Starts a framework in a process of its own and lists its devices, since a broken driver can crash or hang."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from typing import NamedTuple
+
+from stoker.devices import inventory
+
+_MARK = "stoker's findings: "  # Frameworks print too.
+
+
+class Findings(NamedTuple):
+    devices: list[inventory.Present]
+    fault: str = ""
+
+
+def probe(framework: str, seconds: float) -> Findings:
+    # JAX would otherwise take most of a GPU's memory from whatever is training on it.
+    settings = {"PYTHONPATH": os.pathsep.join(sys.path), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    try:
+        child = subprocess.run(
+            [sys.executable, "-P", "-c", f"from {__name__} import answer; answer({framework!r})"],
+            env=os.environ | settings,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=seconds,
+        )
+    except subprocess.TimeoutExpired:
+        return Findings([], f"it had not started after {seconds:g} s")
+    _, answered, text = child.stdout.rpartition(_MARK)
+    if answered:
+        devices, fault = json.loads(text.splitlines()[0])
+        return Findings([inventory.Present(*device) for device in devices], fault)
+    status = child.returncode
+    end = f"it crashed ({signal.strsignal(-status)})" if status < 0 else f"it exited with status {status}"
+    return Findings([], ": ".join([end, *child.stderr.strip().splitlines()[-1:]]))
+
+
+def answer(framework: str) -> None:
+    try:
+        findings = Findings(inventory.devices(framework))
+    except Exception as error:
+        findings = Findings([], f"{type(error).__name__}: {error}")
+    print(f"{_MARK}{json.dumps(findings)}\n", end="", flush=True)
+    os._exit(0)  # A framework's own shutdown is slow, and can hang.
