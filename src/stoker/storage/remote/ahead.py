@@ -60,7 +60,7 @@ class ReadAhead(Fetcher):
         """With `eager`, it starts with several requests. Without, a glance at the first row stays cheap.
         Past `most_bytes`, it fetches only what is asked for."""
         super().__init__(lifetime.check)
-        self._plans, self._account = plans, ledger.account(lifetime)
+        self._plans, self._lifetime, self._account = plans, lifetime, ledger.account(lifetime)
         self._room = min(ledger.budget // 4, _MOST_BYTES) // lanes
         self._most_pieces = max(_MOST_PIECES // lanes, 2)
         self._window = min(_FIRST_PIECES, self._most_pieces) if eager else 0  # pieces that may be ahead of the reader
@@ -158,6 +158,8 @@ class ReadAhead(Fetcher):
         piece.future = loop.submit(Job.in_block(piece.url, piece.start, piece.stop).run())
         self._held.add(piece)
         self._allowance -= size
+        if self._lifetime.stopped:  # It was closed just now, too soon to cancel this one.
+            piece.future.cancel()
         return True
 
     def _drop(self, piece: _Piece) -> None:
