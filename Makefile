@@ -18,7 +18,7 @@ lint: .venv/.built .venv/.group-lint
 	$(BIN)/lint-imports
 
 bench: .venv/.built .venv/.group-bench
-	$(BIN)/python -m benchmarks $(ARGS)
+	tests/loopback-only $(BIN)/python -m benchmarks $(ARGS)
 
 clean:
 	rm -rf .venv build
