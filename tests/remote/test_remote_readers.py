@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import time
 
 import numpy as np
 import pyarrow as pa
@@ -105,6 +106,20 @@ def test_requests_overlap_across_the_ends_of_small_files(bucket, tmp_path):
     bucket.proxy.fault = hold_the_first_until_others_come
     assert list(map(plain, rows)) == listed(local)
     assert len(bucket.proxy.requests) == 12
+
+
+def test_a_reader_that_has_had_to_wait_looks_further_ahead(bucket, tmp_path):
+    _, remote = stored(bucket, tmp_path, "tfrecord", sizes=[1] * 40)
+    rows, arrived, overlaps = remote(), [], []
+
+    def slow(request):
+        arrived.append(request)
+        time.sleep(0.3)
+        overlaps.append(len(arrived) - len(overlaps))
+
+    bucket.proxy.fault = slow
+    assert rows.count() == 40
+    assert max(overlaps) > 6
 
 
 def test_neighbouring_records_share_a_request(bucket, tmp_path):

@@ -70,6 +70,7 @@ class ReadAhead(Fetcher):
         self._held: set[_Piece] = set()
         self._ahead, self._allowance = 0, most_bytes
         self._latest: _Piece | None = None
+        self._under_way = False  # The wait for the first piece says nothing.
         self._unreported = [0.0, 0, 0]
         lifetime.on_stop(self._cancel)
 
@@ -130,12 +131,12 @@ class ReadAhead(Fetcher):
         elif not self._send(piece, needed=True):
             return
         assert piece.future
-        if not piece.future.done() and self._latest:  # It has had to wait, so it should look further ahead.
+        if not piece.future.done() and self._under_way:  # It has had to wait, so it should look further ahead.
             self._window = min(self._window + max(self._window // 2, 1), self._most_pieces)
         piece.asked, began = True, perf_counter()
         self._send_ahead()
         piece.data = loop.wait(piece.future, self._check)[0]
-        self._window = self._window or 1
+        self._window, self._under_way = self._window or 1, True
         self._waited(perf_counter() - began, len(piece.data), 1)
 
     def _send_ahead(self) -> None:
