@@ -1,9 +1,12 @@
 """Two gloo ranks fit the model that one process fits on the same global batches."""
 
 import itertools
+import os
+import sys
 
 import numpy as np
 import pytest
+from rank_kit import FEATURES, write_files
 
 import stoker
 from stoker.cluster import KMeans
@@ -80,3 +83,32 @@ def test_bad_input_on_one_rank_stops_both(ranks, place, bad, message):
     for text, fitted in ranks.run(2, work):
         assert message in text
         assert not fitted
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize(
+    ("init", "fault"), [("random", "missing"), ("random", "damaged"), ("random", 6), ([[0.0], [50.0]], 0)]
+)
+def test_a_fault_on_one_rank_stops_both_when_reading_is_a_collective_too(ranks, tmp_path, wrapped, init, fault):
+    paths = write_files(tmp_path, [100, 100])
+
+    def work(rank):
+        stream = stoker.read_tfrecord(paths, FEATURES).distribute(even="drop").batch(10)
+        sys.modules["torch"].distributed.barrier()
+        if rank and fault == "missing":
+            os.unlink(paths[1])
+        if rank and fault == "damaged":
+            os.truncate(paths[1], os.path.getsize(paths[1]) // 2 + 1)
+        sys.modules["torch"].distributed.barrier()
+        numbers = itertools.count()
+
+        def rows(batch):
+            return batch["n"] if (rank, next(numbers)) == (1, fault) else batch["n"][:, None]
+
+        with pytest.raises(stoker.StokerError) as caught:
+            KMeans(2, init=init, init_size=30).fit((batch for batch in stream) if wrapped else stream, rows)
+        return str(caught.value)
+
+    other, own = ranks.run(2, work)
+    assert ("part-1" if isinstance(fault, str) else f"Batch {fault} has the shape") in own
+    assert own in other or "another rank has failed" in other

@@ -26,11 +26,15 @@ _WINDOW = 10  # Updates whose losses are pooled before they are compared, since 
 
 
 class Feed:
-    """The batches of one pass, some of which may have been read early."""
+    """The batches of one pass, some of which may have been read early.
+
+    Reading can be a collective call, as under `distribute(even=)`. So one `Group.attempt` reads at most once, or a rank
+    whose first read failed would report that while the others were in their second.
+    """
 
     def __init__(self, batches: Iterator[Batch], helper: ThreadPoolExecutor | None = None) -> None:
         self._batches, self._helper = batches, helper
-        self._early: collections.deque[Batch | Exception | None] = collections.deque()
+        self._early: collections.deque[Batch | None] = collections.deque()
 
     def peek(self) -> Batch | None:
         """Reads one more batch, which `take` will give in its turn. None at the end."""
@@ -38,11 +42,13 @@ class Feed:
         self._early.append(batch)
         return batch
 
+    def prime(self) -> None:
+        """After this, `take` has nothing to read where `during` reads."""
+        if self._helper and not self._early:
+            self.peek()
+
     def take(self) -> Batch | None:
-        batch = self._early.popleft() if self._early else next(self._batches, None)
-        if isinstance(batch, Exception):
-            raise batch
-        return batch
+        return self._early.popleft() if self._early else next(self._batches, None)
 
     def during(self, work: Callable[[], T]) -> T:
         """Reads on while `work` runs. The work changes threads, since an iterator may be tied to its own."""
@@ -51,8 +57,9 @@ class Feed:
         running = self._helper.submit(work)
         try:
             self.peek()
-        except Exception as error:
-            self._early.append(error)
+        except Exception:
+            running.result()  # An error in the earlier batch comes first.
+            raise
         return running.result()
 
 
@@ -113,7 +120,7 @@ class Training:
             stack.callback(source.close)
             search = group.attempt(lambda: new_search(settings.device))
             helper = None if source.reads_ahead else stack.enter_context(ThreadPoolExecutor(1, "stoker-kmeans"))
-            bar = stack.enter_context(self._bar(source, epochs, max_steps)) if self._shows_bar else None
+            bar = group.attempt(lambda: stack.enter_context(self._bar(source, epochs, max_steps)))
             while self.epochs != epochs and self.steps != max_steps and not self.converged:
                 left = None if max_steps is None else max_steps - self.steps
                 with contextlib.closing(source.shuffled(settings.batch_size, (seed + self.epochs) % 2**63)) as batches:
@@ -132,6 +139,7 @@ class Training:
         self.loss, self.rows = 0.0, 0
         if not settings.mini_batch:
             self.centres.counts[:] = 0
+        self._group.attempt(feed.prime)
         while self.steps != max_steps and not self.converged:
             sums = self._group.attempt(lambda: self._step(feed, last=self.steps + 1 == max_steps))
             self._group.sum(sums)
@@ -178,11 +186,9 @@ class Training:
         self._mean_before = loss / rows
         self._window[:] = 0
 
-    @property
-    def _shows_bar(self) -> bool:
-        return bool(self._settings.progress) and not self._group.rank
-
     def _bar(self, source: Source, epochs: int | None, max_steps: int | None) -> Any:
+        if not self._settings.progress or self._group.rank:
+            return contextlib.nullcontext()
         from stoker.loader.bar import _Bar
 
         length, label = source.length(self._settings.batch_size), self._settings.progress
