@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import statistics
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -51,17 +53,27 @@ def _stoker(job: Job) -> list[Variant]:
 
 
 def _sklearn(job: Job) -> list[Variant]:
+    from sklearn import config_context
     from sklearn.cluster import MiniBatchKMeans
+    from threadpoolctl import threadpool_limits
 
     batches = [batch["feats"].astype(np.float32) for batch in _batches(job)]
 
-    def build() -> Iterator[_Fitted]:
-        model = MiniBatchKMeans(CLUSTERS, batch_size=job.batch_size, compute_labels=False, random_state=0)
-        for batch in batches:
-            model.partial_fit(batch)
+    def build(threads: int, options: dict[str, Any]) -> Iterator[_Fitted]:
+        os.environ["OMP_NUM_THREADS"] = str(threads)  # Without it, scikit-learn keeps to one thread a physical core.
+        model = MiniBatchKMeans(CLUSTERS, batch_size=job.batch_size, compute_labels=False, random_state=0, **options)
+        with threadpool_limits(threads), config_context(assume_finite=True, skip_parameter_validation=True):
+            for batch in batches:
+                model.partial_fit(batch)
         yield _Fitted(sum(map(len, batches)), model.cluster_centers_)
 
-    return [Variant("float32 partial_fit, in memory", build)]
+    cores = len(os.sched_getaffinity(0))
+    starts = {"k-means++": {}, "random start, no reassignment": {"init": "random", "reassignment_ratio": 0}}
+    return [
+        Variant(f"float32 partial_fit in memory, {start}, threads={threads}", partial(build, threads, options))
+        for start, options in starts.items()
+        for threads in sorted({cores, max(cores // 2, 1)})
+    ]
 
 
 def _outline(epoch: Iterable[_Fitted], ordered: bool) -> Digest:
@@ -116,7 +128,7 @@ class Clustering:
         with process("scikit-learn") as both:
             ratios = both.call(_inertia_ratios, options)
         note = (
-            "each epoch includes k-means++. Held-out inertia over that of `MiniBatchKMeans.fit`: "
+            "Stoker's epoch includes k-means++. Held-out inertia over that of `MiniBatchKMeans.fit`: "
             f"{', '.join(f'{name} {ratio:.3f}' for name, ratio in ratios.items())}; "
             f"{verdict('at most 1.01', max(ratios.values()) <= 1.01)}"
         )
