@@ -80,6 +80,19 @@ def test_cosine_ignores_lengths():
     assert model.score(ROWS) == pytest.approx(-distances.min(axis=1).sum())
 
 
+def test_rows_of_zeros_have_a_cosine_of_0_and_move_no_centre():
+    zeros = np.zeros((2, 5))
+    mixed = [zeros, *(np.concatenate([zeros, batch]) for batch in BATCHES)]
+    model, without = (KMeans(6, metric="cosine").fit(batches) for batches in (mixed, BATCHES))
+    assert_array_equal(model.cluster_centers_, without.cluster_centers_)
+    assert model.inertia_ == pytest.approx(without.inertia_ + 14)
+    cosines = np.concatenate([np.zeros((2, 6)), unit(BATCHES[0]) @ model.cluster_centers_.T])
+    assert_allclose(model.transform(mixed[1]), 1 - cosines, atol=1e-12)
+    assert model.score(mixed[1]) == pytest.approx(-(1 - cosines.max(axis=1)).sum())
+    assert_array_equal(model.predict(mixed[1]), cosines.argmax(axis=1))
+    assert_array_equal(model.partial_fit(mixed[1]).labels_, cosines.argmax(axis=1))
+
+
 def test_directions_that_cancel_leave_the_centre_alone():
     model = KMeans(1, init=[[1.0, 0]], metric="cosine").fit([[0, 1.0], [0, -1.0]])
     assert model.cluster_centers_.tolist() == [[1, 0]]

@@ -90,8 +90,10 @@ def test_an_iterator_cannot_give_a_second_epoch(model):
 
 
 def test_values_that_no_centre_can_follow_are_refused():
-    with pytest.raises(DataError, match="Row 1 is all zeros"):
-        KMeans(1, metric="cosine").fit([[1, 0], [0, 0]])
+    with pytest.raises(DataError, match=r"n_samples=1, n_clusters=2\. Rows of zeros do not count"):
+        KMeans(2, metric="cosine").fit([[1, 0], [0, 0]])
+    with pytest.raises(PipelineError, match="centre of zeros"):
+        KMeans(1, init=[[0, 0]], metric="cosine").fit([[1, 0]])
     with pytest.raises(DataError, match="overflow"):
         KMeans(1, init=[[-1.7e308]]).fit([[1.7e308]])
     with pytest.raises(DataError, match="n_samples=1, n_clusters=2"):
@@ -116,6 +118,13 @@ def test_values_that_no_centre_can_follow_are_refused():
 def test_bad_parameters_are_named(options):
     with pytest.raises(PipelineError, match=next(iter(options))):
         KMeans(**options).fit(ROWS)
+
+
+def test_a_list_of_keys_is_not_taken_for_targets(model):
+    for data in (ROWS, {"a": ROWS}, [{"a": ROWS}]):
+        with pytest.raises(PipelineError, match="one name, one position or a function"):
+            model.fit(data, [0, 1])
+    assert KMeans(2).fit(ROWS[:3].tolist(), [0, 1, 1]).n_features_in_ == 5
 
 
 def test_a_model_without_centres_says_so():

@@ -24,16 +24,17 @@ class Batch:
     rows: Array
     number: int | None = None  # in its pass; None for rows of an array
     places: Array | None = None  # where those lie in the array
-
-    def refuse(self, row: int, fault: str) -> DataError:
-        place = row if self.places is None else int(self.places[row])
-        return DataError(f"Row {place}{'' if self.number is None else f' of batch {self.number}'} {fault}")
+    directed: Array | None = None  # under cosine, which of the user's rows are in `rows`; those of zeros are not
 
     def require_finite(self) -> None:
         if not (finite := np.isfinite(self.rows)).all():
             row, column = np.argwhere(~finite)[0]
             value = "NaN" if np.isnan(self.rows[row, column]) else "infinity"
-            raise self.refuse(row, f"holds {value} in column {column}. Drop such rows, or fill in their values.")
+            place = row if self.places is None else self.places[row]
+            raise DataError(
+                f"Row {place}{'' if self.number is None else f' of batch {self.number}'} holds {value} in "
+                f"column {column}. Drop such rows, or fill in their values."
+            )
 
     def require_width(self, width: int) -> None:
         if self.rows.shape[1] != width:
@@ -44,15 +45,29 @@ class Batch:
 
     def directions(self) -> Batch:
         self.require_finite()
-        if not (nonzero := self.rows.any(axis=1)).all():
-            raise self.refuse(int(nonzero.argmin()), "is all zeros, and so has no cosine distance. Drop such rows.")
-        return dataclasses.replace(self, rows=unit(self.rows))
+        if (directed := self.rows.any(axis=1)).all():
+            return dataclasses.replace(self, rows=unit(self.rows))
+        return dataclasses.replace(self, rows=unit(self.rows[directed]), directed=directed)
+
+    def spread(self, results: Array, for_zeros: float) -> Array:
+        """From a result for each of `rows`, one for each of the user's rows."""
+        if self.directed is None:
+            return results
+        every = np.full((len(self.directed), *results.shape[1:]), for_zeros, results.dtype)
+        every[self.directed] = results
+        return every
 
 
 def unit(rows: Array) -> Array:
-    # Scaling by a power of two is exact, and keeps the squares in range.
-    scaled: Array = np.ldexp(rows, -np.frexp(np.abs(rows).max(axis=1, keepdims=True))[1])
-    scaled /= np.linalg.norm(scaled, axis=1, keepdims=True)
+    """No row may be all zeros."""
+    with np.errstate(all="ignore"):
+        scaled: Array = np.square(rows)
+        lengths = np.sqrt(scaled.sum(axis=1))
+        np.divide(rows, lengths[:, None], out=scaled)
+        if (extreme := (lengths < 1e-140) | (lengths > 1e140)).any():
+            # Scaling by a power of two is exact, and brings the squares into range.
+            exponents = np.frexp(np.abs(rows[extreme]).max(axis=1, keepdims=True))[1]
+            scaled[extreme] = unit(np.ldexp(rows[extreme], -exponents))
     return scaled
 
 
@@ -67,6 +82,10 @@ def is_one_batch(data: Any) -> bool:
 
 def _dimensions(value: Any) -> int:
     return 1 if isinstance(value, list | tuple | Mapping) else len(getattr(value, "shape", ()))
+
+
+def _has_rows(data: Any, count: int) -> bool:
+    return len(data) == count if isinstance(data, list | tuple) else np.shape(data)[:1] == (count,)
 
 
 def matrix_of(batch: Any, key: Any, name: str) -> Array:
@@ -130,6 +149,11 @@ class Source:
         self.is_array = is_one_batch(data) if whole is None else whole
         # scikit-learn passes its targets in the place of the key.
         self._key = key if callable(key) or isinstance(key, str | int | np.integer) else None
+        if isinstance(key, list | tuple) and not (self.is_array and _has_rows(data, len(key))):
+            raise PipelineError(
+                "key must be one name, one position or a function, but is a sequence. "
+                'To join several parts, pass key=lambda batch: np.column_stack([batch["a"], batch["b"]]).'
+            )
         self.one_shot = isinstance(data, Iterator)
         self.reads_ahead = self.is_array or isinstance(data, Dataset | Loader | list | tuple)
         self._array: Array | None = None

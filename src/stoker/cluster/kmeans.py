@@ -153,7 +153,8 @@ class KMeans(Clusterer):
         def distances(search: Search, batch: Batch) -> Array:
             batch.require_width(centres.shape[1])
             batch.require_finite()
-            return search.distances(batch.rows) ** 2 / 2 if self.metric == "cosine" else search.distances(batch.rows)
+            lengths = search.distances(batch.rows)
+            return batch.spread(lengths**2 / 2, 1) if self.metric == "cosine" else lengths
 
         return np.concatenate([np.empty((0, len(centres))), *self._each(self._source(data, key), centres, distances)])
 

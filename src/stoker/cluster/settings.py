@@ -67,6 +67,8 @@ class Settings:
             rows = (batch.directions() if self.cosine else batch).rows
         except DataError as error:
             raise PipelineError(f"init gave no usable centres. {error}") from None
+        if len(rows) != len(batch.rows):
+            raise PipelineError('init gave a centre of zeros, which has no direction for metric="cosine".')
         if len(rows) != self.n_clusters:
             raise PipelineError(f"init gave {len(rows)} centres, but n_clusters is {self.n_clusters}.")
         return rows

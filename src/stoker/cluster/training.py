@@ -96,7 +96,7 @@ def require_enough(rows: int, settings: Settings) -> None:
     if rows < settings.n_clusters:
         raise DataError(
             f"There are fewer rows than clusters: n_samples={rows}, n_clusters={settings.n_clusters}. "
-            "Pass more rows, or ask for fewer clusters."
+            f"{'Rows of zeros do not count. ' * settings.cosine}Pass more rows, or ask for fewer clusters."
         )
 
 
@@ -147,9 +147,10 @@ class Training:
             if not batches:
                 self._require_rows()
                 break
+            self.loss += loss
             if not rows:
                 continue
-            self.steps, self.loss, self.rows = self.steps + 1, self.loss + loss, self.rows + int(rows)
+            self.steps, self.rows = self.steps + 1, self.rows + int(rows)
             self._window += loss, rows
             if settings.mini_batch and not self.steps % settings.steps_per_update:
                 self.centres.move()

@@ -12,9 +12,17 @@ from stoker.runtime.ragged import Array
 
 # A cluster of average size stays empty for so many rows per cluster once in 20,000 times.
 _PATIENCE = 10
+# Under cosine, a row of zeros is taken to lie at this squared distance from every centre.
+_RIGHT_ANGLE = 2.0
 
 
 def labelled(search: Search, batch: Batch, width: int) -> tuple[Array, Array]:
+    """A label and a squared distance for each of the user's rows."""
+    labels, distances = _nearest(search, batch, width)
+    return batch.spread(labels, 0), batch.spread(distances, _RIGHT_ANGLE)
+
+
+def _nearest(search: Search, batch: Batch, width: int) -> tuple[Array, Array]:
     batch.require_width(width)
     labels, distances = search.nearest(batch.rows)
     if (labels < 0).any():
@@ -46,12 +54,12 @@ class Centres:
 
     def receive(self, batch: Batch) -> tuple[Array, float]:
         """The rows' labels, and the sum of their squared distances."""
-        labels, distances = labelled(self._search, batch, self.values.shape[1])
+        labels, distances = _nearest(self._search, batch, self.values.shape[1])
         self._search.add(batch.rows, labels, self._offsets)
         self._received += np.bincount(labels, minlength=len(self.counts))
         if empty := int(np.count_nonzero(self.counts + self._received == 0)):
             self._keep_far([(self._far, self._far_distances), _farthest(batch.rows, distances, empty)], empty)
-        return labels, total(distances)
+        return batch.spread(labels, 0), total(batch.spread(distances, _RIGHT_ANGLE))
 
     def move(self, *, last: bool = False) -> None:
         """Empty clusters are reseeded once they have had a fair chance, or if this is the `last` one."""
