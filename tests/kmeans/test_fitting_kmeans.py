@@ -69,6 +69,16 @@ def test_full_batch_is_lloyds_algorithm_and_ends_by_itself():
     assert_allclose(by_the_rule(settled, [ROWS]), settled)
 
 
+@pytest.mark.parametrize(("max_steps", "epochs"), [(6, 1), (11, 1), (12, 2), (13, 2)])
+def test_full_batch_starts_no_later_epoch_that_max_steps_would_cut(max_steps, epochs):
+    expected = START
+    for _ in range(epochs):
+        expected = by_the_rule(expected, [ROWS])
+    model = KMeans(6, init=START, mini_batch=False).fit(BATCHES, epochs=None, max_steps=max_steps)
+    assert_allclose(model.cluster_centers_, expected)
+    assert model.n_steps_ == 6 * epochs
+
+
 def test_cosine_ignores_lengths():
     lengths = 10.0 ** np.random.default_rng(0).integers(-200, 200, (600, 1))
     model = KMeans(6, init=START, metric="cosine").fit(split(ROWS * lengths, 100))

@@ -127,6 +127,12 @@ def test_a_list_of_keys_is_not_taken_for_targets(model):
     assert KMeans(2).fit(ROWS[:3].tolist(), [0, 1, 1]).n_features_in_ == 5
 
 
+def test_partial_fit_says_that_it_takes_one_batch(model):
+    for data in (stoker.from_arrays(ROWS).batch(100), iter([ROWS])):
+        with pytest.raises(PipelineError, match="takes one batch"):
+            model.partial_fit(data)
+
+
 def test_a_model_without_centres_says_so():
     with pytest.raises(PipelineError, match="not fitted"):
         KMeans().predict(ROWS)

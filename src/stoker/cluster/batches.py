@@ -170,6 +170,8 @@ class Source:
         return None
 
     def whole(self) -> Batch:
+        if isinstance(self._data, Dataset | Loader | Iterator):
+            raise PipelineError("partial_fit takes one batch. Call it for each batch in turn, or pass them all to fit.")
         return self._batch(self._matrix())
 
     def in_order(self) -> Generator[Batch, None, None]:

@@ -123,6 +123,8 @@ class Training:
             bar = group.attempt(lambda: stack.enter_context(self._bar(source, epochs, max_steps)))
             while self.epochs != epochs and self.steps != max_steps and not self.converged:
                 left = None if max_steps is None else max_steps - self.steps
+                if left and self.epochs and not settings.mini_batch and left < self.steps // self.epochs:
+                    break  # The means of part of the data would replace those of all of it.
                 with contextlib.closing(source.shuffled(settings.batch_size, (seed + self.epochs) % 2**63)) as batches:
                     # The first centres may need more batches than the steps do.
                     needs_more = not self.epochs and settings.needs_sample
