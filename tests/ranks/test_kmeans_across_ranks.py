@@ -109,6 +109,20 @@ def test_a_fault_on_one_rank_stops_both_when_reading_is_a_collective_too(ranks, 
             KMeans(2, init=init, init_size=30).fit((batch for batch in stream) if wrapped else stream, rows)
         return str(caught.value)
 
-    other, own = ranks.run(2, work)
-    assert ("part-1" if isinstance(fault, str) else f"Batch {fault} has the shape") in own
-    assert own in other or "another rank has failed" in other
+    for text in ranks.run(2, work):
+        assert ("part-1" if isinstance(fault, str) else f"Batch {fault} has the shape") in text
+
+
+@pytest.mark.parametrize("even", ["drop", "pad"])
+def test_a_rank_that_cannot_open_its_input_stops_one_that_is_already_voting(ranks, tmp_path, even):
+    def work(rank):
+        (folder := tmp_path / str(rank)).mkdir()
+        paths = write_files(folder, [100, 100])
+        stream = stoker.read_tfrecord(paths, FEATURES).shuffle(20).distribute(even=even).batch(10)
+        for path in paths * rank:
+            os.unlink(path)
+        with pytest.raises(stoker.StokerError, match="1/part-"):
+            KMeans(2).fit(stream, lambda batch: batch["n"][:, None])
+        return KMeans(1).fit(np.full((1, 1), rank)).cluster_centers_.item()
+
+    assert ranks.run(2, work) == [0.5, 0.5]

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from stoker.errors import DataError, WorkerError
+from stoker.errors import DataError, StokerError, WorkerError
 from stoker.runtime.ragged import Array
 
 T = TypeVar("T")
@@ -48,17 +48,32 @@ class Group:
         try:
             result = work()
         except Exception as error:
-            self.sum(np.ones(1))
-            self.gather((isinstance(error, DataError), f"{type(error).__name__}: {error}"))
+            self._any_failed(True)
+            cause = self._first_failure(error)
+            if isinstance(error, WorkerError):  # as when this rank's input stopped only because another's did
+                raise cause from error
             raise
-        failures = np.zeros(1)
-        self.sum(failures)
-        if failures[0]:
-            reports: list[Any] = self.gather(None)
-            rank = next(rank for rank, report in enumerate(reports) if report)
-            in_data, message = reports[rank]
-            raise (DataError if in_data else WorkerError)(f"Rank {rank} failed with {message}")
+        if self._any_failed(False):
+            raise self._first_failure(None)
         return result
+
+    def _any_failed(self, failed: bool) -> bool:
+        """A rank can fail while the others are in the vote of `distribute(even=)`, and collectives must match.
+
+        So this has that vote's shape, whose last count is of failures. It ends their vote, and goes round again until
+        they have come here too, which only this call's -1 in the first count can show.
+        """
+        while True:
+            counts = np.array([-1, 0, failed], np.int32)
+            self.sum(counts)
+            if counts[0] == -self.size:
+                return bool(counts[2])
+
+    def _first_failure(self, error: Exception | None) -> StokerError:
+        text = f"Rank {self.rank} failed with {type(error).__name__}: {error}"
+        report = isinstance(error, WorkerError), self.rank, isinstance(error, DataError), text
+        *_, in_data, text = min(filter(None, self.gather(None if error is None else report)))
+        return (DataError if in_data else WorkerError)(text)
 
     def decide(self, work: Callable[[], T]) -> T:
         """What `work` gives on the first rank, which alone runs it."""

@@ -26,11 +26,7 @@ _WINDOW = 10  # Updates whose losses are pooled before they are compared, since 
 
 
 class Feed:
-    """The batches of one pass, some of which may have been read early.
-
-    Reading can be a collective call, as under `distribute(even=)`. So one `Group.attempt` reads at most once, or a rank
-    whose first read failed would report that while the others were in their second.
-    """
+    """The batches of one pass, some of which may have been read early."""
 
     def __init__(self, batches: Iterator[Batch], helper: ThreadPoolExecutor | None = None) -> None:
         self._batches, self._helper = batches, helper
@@ -41,11 +37,6 @@ class Feed:
         batch = next(self._batches, None)
         self._early.append(batch)
         return batch
-
-    def prime(self) -> None:
-        """After this, `take` has nothing to read where `during` reads."""
-        if self._helper and not self._early:
-            self.peek()
 
     def take(self) -> Batch | None:
         return self._early.popleft() if self._early else next(self._batches, None)
@@ -141,7 +132,6 @@ class Training:
         self.loss, self.rows = 0.0, 0
         if not settings.mini_batch:
             self.centres.counts[:] = 0
-        self._group.attempt(feed.prime)
         while self.steps != max_steps and not self.converged:
             sums = self._group.attempt(lambda: self._step(feed, last=self.steps + 1 == max_steps))
             self._group.sum(sums)
