@@ -1,4 +1,4 @@
-"""A folder of JPEG files like those of ImageNet: near 500 x 375, with detail at every scale."""
+"""A folder of JPEG files like those of ImageNet: near 500 x 375 and 110 kB, with detail at every scale."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _SIZES = ((375, 500), (375, 500), (333, 500), (500, 375))
 class PhotoFiles:
     def ready(self, root: Path, rows: int) -> list[str]:
         """The files in order. The name of each one's folder is its label."""
-        return warmed(written(root / f"photos-{rows}", _write, rows).glob("*/*.jpg"))
+        return warmed(written(root / f"jpegs-{rows}", _write, rows).glob("*/*.jpg"))
 
 
 def _scene(rng: np.random.Generator) -> np.ndarray:
@@ -37,4 +37,6 @@ def _write(folder: Path, rows: int) -> None:
         top, left = rng.integers(_SCENE_SIDE - 500, size=2)
         path = folder / f"{index % _CLASSES:02}" / f"{index:06}.jpg"
         path.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(scenes[index % _SCENES][top : top + height, left : left + width]).save(path, quality=90)
+        photo = Image.fromarray(scenes[index % _SCENES][top : top + height, left : left + width])
+        # Most photographs of this size come from Flickr, which keeps colour at full resolution.
+        photo.save(path, quality=90, subsampling="4:2:0" if rng.random() < 0.25 else "4:4:4")
