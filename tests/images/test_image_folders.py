@@ -39,6 +39,13 @@ def test_a_validation_set_may_lack_a_class(root):
     assert [label for _, label in listed(stoker.read_image_folder(root, classes=classes))] == [0, 2, 3]
 
 
+def test_an_empty_folder_keeps_its_label(root):
+    shutil.rmtree(root / "cat")
+    (root / "cat").mkdir()
+    with pytest.warns(UserWarning, match="such as cat, hold no image"):
+        assert [label for _, label in listed(stoker.read_image_folder(root))] == [0, 2, 3]
+
+
 @pytest.mark.parametrize(
     ("classes", "words"), [(["cat", "dgo"], "'dgo'.*dog"), ("cat", "list"), (["cat", "cat"], "different"), ([], "list")]
 )

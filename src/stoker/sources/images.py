@@ -46,7 +46,8 @@ def read_image_folder(
     if not all(path.startswith(prefix) for path in paths):
         raise PipelineError(f"read_image_folder needs one folder, but {prefix[:-1]} is a file or a pattern.")
     names = {path[len(prefix) :]: path for path in paths}
-    chosen = _classes(classes, {name.partition("/")[0] for name in names if "/" in name}, prefix)
+    folders = {name.partition("/")[0] for name in names if "/" in name} | _local_folders(prefix)
+    chosen = _classes(classes, folders, prefix)
     labels = {name: label for label, name in enumerate(chosen)}
     images = [name for name in names if name.lower().endswith(_ENDINGS)]
     found = sorted(
@@ -63,11 +64,23 @@ def read_image_folder(
         warnings.warn(
             f"{prefix}: {len(loose)} images, such as {loose[0]}, are in no class, and are left out.", stacklevel=2
         )
+    if classes is None and (empty := sorted(folders - {chosen[row[0]] for row in found})):
+        warnings.warn(
+            f"{prefix}: {len(empty)} folders, such as {empty[0]}, hold no image, but still count as classes. Pass "
+            "classes= to choose the numbering.",
+            stacklevel=2,
+        )
     files = Files.of([names[f"{folder}/{name}"] for _, folder, name in found])
     root_length = len(files.paths[0]) - len("/".join(found[0][1:]))
     return LabelledImages(
         ImageFolder((), len(found), files, np.array([row[0] for row in found], np.int64), chosen, root_length)
     )
+
+
+def _local_folders(root: str) -> set[str]:
+    """Even an empty one is a class, or those after it would have other labels than in the training set."""
+    names = os.listdir(root) if os.path.isdir(root) else []
+    return {name for name in names if not name.startswith(".") and os.path.isdir(root + name)}
 
 
 def _classes(given: Iterable[str] | None, folders: set[str], root: str) -> tuple[str, ...]:
@@ -81,7 +94,7 @@ def _classes(given: Iterable[str] | None, folders: set[str], root: str) -> tuple
     # A validation set may lack a class, and a user may leave one out. Both at once look like a misspelling.
     if (absent := set(names) - folders) and (unnamed := folders - set(names)):
         raise PipelineError(
-            f"classes names {min(absent)!r}, but {root} has no such folder with files in it. "
+            f"classes names {min(absent)!r}, but {root} has no such folder. "
             f"Check the spelling: it has {', '.join(sorted(unnamed)[:10])}."
         )
     return names
