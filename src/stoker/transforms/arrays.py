@@ -112,6 +112,11 @@ def is_pillow(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
+def is_traced(value: Any) -> bool:
+    """Whether it only stands for an array, as within `jax.jit`."""
+    return isinstance(value, getattr(sys.modules.get("jax.core"), "Tracer", ()))
+
+
 def is_array(value: Any) -> bool:
     return hasattr(value, "ndim") and hasattr(value, "dtype")
 

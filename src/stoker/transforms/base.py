@@ -67,6 +67,11 @@ class Transform(OwnStep):
                 f"{self.name} takes one element and perhaps a NumPy generator, but the second argument is a "
                 f"{type(rng).__name__}. Pass several fields as one tuple or dict."
             )
+        if self.draws and arrays.is_traced(fields.get(element, self.path(element))):
+            raise PipelineError(
+                f"{self.name} draws on the host, so under jax.jit every call would get the same draws. Pass it to "
+                "map, and put to_device() after it."
+            )
         count = self.count(element)
         shape = (self.draws,) if count is None else (count, self.draws)
         if self.draws and rng is None:

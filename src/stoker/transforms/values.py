@@ -160,7 +160,7 @@ def one_hot(labels: Any, classes: int, who: str) -> Any:
     xp = arrays.namespace(labels)
     hot = labels[..., None] == arrays.beside(np.arange(classes), labels)
     # On a device this waits for the labels. The alternative is to train on a row of zeros in silence.
-    if not bool(xp.all(xp.any(hot, axis=-1))):
+    if not arrays.is_traced(labels) and not bool(xp.all(xp.any(hot, axis=-1))):
         bad = np.setdiff1d(labels.tolist(), np.arange(classes))[0]
         raise DataError(
             f"{who} was given the label {float(bad):.15g}, but with num_classes={classes} labels are whole numbers "
