@@ -42,6 +42,7 @@ from stoker.operators.seeded import seeded
 from stoker.operators.selection import Fraction, Sample, Urn, is_part, part_by_key, part_of
 from stoker.operators.window import Window
 from stoker.plan.node import Epochs, Node, Scope, count_upstream, rewritten
+from stoker.plan.passes import join_steps
 from stoker.plan.positions import chain_label
 from stoker.plan.stage import Apply
 from stoker.plan.step import Overrides, Step
@@ -427,7 +428,7 @@ class Dataset:
         by_file = any(isinstance(node, Distribute) and not node.parent.seekable for node in self._node.walk())
         if obstacle := self._node.obstacle() or (by_file and "distribute() gives each rank whole files"):
             raise NoRandomAccess(f"dataset[i] needs random access, but {obstacle}. Use skip(i).peek().")
-        node = self._node.indexed().pinned()
+        node = join_steps(self._node.indexed().pinned())
         length = node.length() or 0
         if not (0 if length == ENDLESS else -length) <= position < length:
             size = "no end" if length == ENDLESS else f"{length} elements"

@@ -64,7 +64,7 @@ def test_a_module_with_no_libjpeg_behind_it_is_refused():
         _native.JpegLibrary(_native.__file__.encode(), True)
 
 
-@pytest.mark.parametrize("name", [name for name in ODDITIES if name not in ("palette", "GIF")])
+@pytest.mark.parametrize("name", ODDITIES)
 def test_an_image_that_is_decoded_already_becomes_the_same_rgb(name, tmp_path):
     path = write_folder(tmp_path, {"a.png": ODDITIES[name]}) / "a.png"
     with Image.open(path) as image:
@@ -173,4 +173,37 @@ def test_a_damaged_member_names_its_archive_and_sample(tmp_path):
     with pytest.raises(stoker.DataError) as caught:
         list(stoker.read_webdataset(path).map(DecodeImage()).map(RandomResizedCrop(8)))
     assert f"sample 1 of {path}" in str(caught.value)
+    assert (caught.value.path, caught.value.record) == (str(path), 1)
     assert len(list(stoker.read_webdataset(path).ignore_errors().map(DecodeImage()))) == 1
+
+
+@pytest.mark.parametrize("executor", ["inline", "processes"])
+def test_a_palette_image_gets_its_colours_whatever_lies_between(executor, tmp_path):
+    data = ODDITIES["palette"]
+    pairs = stoker.read_files({name: write_folder(tmp_path / name, {"a.png": data}) for name in ("image", "mask")})
+    cropped = pairs.map(lambda pair: {**pair, "image": pair["image"][5:]}, executor=executor)
+    decoded = cropped.map(DecodeImage()).cache(tmp_path / "cache")
+    for sample in (*decoded, *decoded):
+        np.testing.assert_array_equal(sample["image"], by_pillow(data)[5:], strict=True)
+        np.testing.assert_array_equal(sample["mask"], Image.open(io.BytesIO(data)), strict=True)
+
+
+@pytest.mark.parametrize("path", [None, "cache"])
+def test_a_cached_palette_image_is_the_same_in_each_epoch(path, tmp_path):
+    root = write_folder(tmp_path / "files", {"a.png": ODDITIES["palette"]})
+    images = stoker.read_files(root).cache(path and tmp_path / path).map(DecodeImage())
+    np.testing.assert_array_equal(list(images), list(images))
+
+
+def test_arithmetic_on_palette_indexes_gives_plain_values(tmp_path):
+    mask = stoker.load(write_folder(tmp_path, {"a.png": ODDITIES["palette"]}) / "a.png")
+    assert (type(mask == 3), type(mask.max())) == (np.ndarray, np.uint8)
+
+
+def test_indexing_decodes_as_a_pass_does(tmp_path):
+    pages = saved(picture(), "TIFF", save_all=True, append_images=[picture(seed=1)])
+    images = stoker.read_files(write_folder(tmp_path, {"a.tif": pages, "b.jpg": WHOLE[:-500]})).map(DecodeImage())
+    np.testing.assert_array_equal(images[0], picture(), strict=True)
+    with pytest.raises(stoker.DataError) as caught:
+        images[1]
+    assert caught.value.path == str(tmp_path / "b.jpg")

@@ -50,7 +50,7 @@ def test_a_big_endian_tiff_comes_in_native_order():
 def test_a_mask_with_a_palette_gives_its_class_numbers():
     mask = Image.fromarray(GREY % 21)
     mask.putpalette(RNG.bytes(768))
-    assert_same(decode(saved(mask, "PNG"), "mask.png"), GREY % 21)
+    assert_same(np.asarray(decode(saved(mask, "PNG"), "mask.png")), GREY % 21)
 
 
 def test_cmyk_becomes_rgb():
@@ -81,7 +81,7 @@ def test_every_sample_matches_pillow(samples):
     for path in paths:
         with Image.open(path) as image:
             expected = np.array(image.convert("RGB") if image.mode == "CMYK" else image)
-        assert_same(decode(path.read_bytes(), str(path)), expected, path.name)
+        assert_same(np.asarray(decode(path.read_bytes(), str(path))), expected, path.name)
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "GIF", "BMP", "WEBP", "TIFF", "PPM"])

@@ -11,7 +11,7 @@ from stoker.errors import StorageError
 from stoker.operators.calling import failure_for
 from stoker.operators.in_memory import Table
 from stoker.plan.node import Node
-from stoker.plan.step import FileName
+from stoker.plan.step import Place
 from stoker.runtime.chunk import ORDINAL, Chunk, Rows
 from stoker.runtime.frozen import frozen
 from stoker.runtime.ragged import Array
@@ -41,7 +41,7 @@ class ImageFolder(Table):
         return f"read_image_folder({self.count} images, names {zlib.crc32(names + self.labels.tobytes()):08x})"
 
     def describe(self, split: int, ordinal: int) -> str:
-        return FileName(self.files.paths[ordinal])
+        return Place.of(self.files.paths[ordinal], self.files.paths[ordinal])
 
     @property
     def reads_data(self) -> bool:

@@ -15,7 +15,7 @@ from stoker.errors import StorageError
 from stoker.formats.splits import OpenRoute, Route, Splits
 from stoker.plan.node import Hints, Node, Scope
 from stoker.plan.stage import Stage
-from stoker.plan.step import Step
+from stoker.plan.step import Place, Step
 from stoker.runtime.chunk import State
 from stoker.runtime.cursor import Cursor
 from stoker.runtime.frozen import frozen
@@ -48,7 +48,8 @@ class FileSource(Node):
         return []
 
     def describe(self, split: int, ordinal: int) -> str:
-        return f"{self.row_name} {ordinal} of {self.files.paths[split]}"
+        path = self.files.paths[split]
+        return Place.of(f"{self.row_name} {ordinal} of {path}", path, record=ordinal)
 
     @property
     def reads_data(self) -> bool:

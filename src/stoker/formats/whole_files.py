@@ -14,6 +14,7 @@ from stoker.formats.stems import paired
 from stoker.operators.calling import call_each
 from stoker.operators.in_memory import Table
 from stoker.plan.node import Node
+from stoker.plan.step import Place
 from stoker.runtime import exclusive, nests
 from stoker.runtime.chunk import ORDINAL, Chunk, Integers
 from stoker.runtime.frozen import frozen
@@ -61,7 +62,9 @@ class WholeFiles(Table):
         return f"read_files({self.count} elements, names {zlib.crc32(names):08x})"
 
     def describe(self, split: int, ordinal: int) -> str:
-        return f"element {ordinal} of read_files, {' and '.join(files.paths[ordinal] for files in self.columns)}"
+        paths = [files.paths[ordinal] for files in self.columns]
+        text = f"element {ordinal} of read_files, {' and '.join(paths)}"
+        return Place.of(text, paths[0]) if len(paths) == 1 else text
 
     @property
     def python(self) -> bool:

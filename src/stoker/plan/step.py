@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stoker.errors import DataError
 from stoker.plan.node import Epochs, Node
@@ -95,8 +95,16 @@ class Unplaced(DataError):
     """Damage that a step has found in a row. It becomes a `DataError` that says where the row came from."""
 
 
-class FileName(str):
-    """From `Node.describe`, for an element that is one whole file."""
+class Place(str):
+    """From `Node.describe`, for an element that lies in a file. It holds what a `DataError` says of that."""
+
+    where: dict[str, Any]
+
+    @staticmethod
+    def of(text: str, path: str, **position: int) -> Place:
+        place = Place(text)
+        place.where = {"path": str(path), **position}
+        return place
 
 
 @frozen
@@ -134,5 +142,5 @@ def name_failures(source: Node, chunk: Chunk) -> None:
             element = "padding" if split == PADDING else source.describe(split, ordinal)
             error = failure.error
             if isinstance(error, Unplaced):
-                error = DataError(f"{element}: {error}", str(element) if isinstance(element, FileName) else None)
+                error = DataError(f"{element}: {error}", **element.where if isinstance(element, Place) else {})
             chunk.failures[row] = dataclasses.replace(failure, error=error, element=str(element))

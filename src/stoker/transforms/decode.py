@@ -11,6 +11,7 @@ from stoker.errors import DataError, StokerError, whole_number
 from stoker.formats.loading import images, kinds
 from stoker.plan.node import Node
 from stoker.plan.step import Overrides, Step, Unplaced
+from stoker.runtime.palette import coloured
 from stoker.runtime.ragged import Array
 from stoker.transforms import arrays, fields, kernels, turbo
 from stoker.transforms.base import Transform
@@ -136,6 +137,7 @@ def _as_rgb(value: Any) -> Array:
             f"DecodeImage needs a file's bytes or an image of integers, but was given {value.dtype} of shape "
             f"{value.shape}. Pick another field with key=."
         )
+    value = coloured(value)
     levels = value.astype(np.int64) if value.dtype != np.uint8 else value
     levels = np.atleast_3d(levels * 255 if value.dtype == np.bool_ else levels)
     colours = levels[..., :3] if levels.shape[2] > 2 else levels[..., [0, 0, 0]]

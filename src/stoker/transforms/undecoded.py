@@ -1,6 +1,6 @@
 """Makes readers that decode images themselves hand their bytes to a `DecodeImage` that follows.
 
-It decodes only what a crop needs. And it gives a palette image its colours, where the readers give the indexes.
+It decodes only what a crop needs, and refuses a large image before decoding it.
 """
 
 from __future__ import annotations

@@ -15,12 +15,13 @@ from stoker.errors import PipelineError
 from stoker.operators.cache import standard
 from stoker.operators.cache.classes import Classes, fields_of
 from stoker.runtime import ragged
+from stoker.runtime.palette import Indexes
 from stoker.runtime.ragged import Array, RaggedArray
 
 _AS_JSON = frozenset({type(None), bool, float, str})
 _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple}
 MAPPINGS: dict[str, type] = {"dict": dict, "OrderedDict": OrderedDict}
-ARRAYS = frozenset({np.ndarray, np.memmap})
+ARRAYS = frozenset({np.ndarray, np.memmap, Indexes})
 
 
 class Unstorable(Exception):
