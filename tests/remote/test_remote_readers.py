@@ -79,6 +79,14 @@ def test_each_of_four_ranks_fetches_only_its_share(bucket, tmp_path, way):
     assert sorted(map(repr, found)) == sorted(map(repr, listed(local)))
 
 
+def test_no_byte_is_fetched_twice_where_a_header_lies_across_two_requests(bucket, tmp_path):
+    records = [bytes((4 << 20) - 16 - 5), b"across", b"last"]
+    stoker.write_tfrecord(records, tmp_path / "r")
+    url = bucket.put("r", (tmp_path / "r").read_bytes())
+    assert list(stoker.read_tfrecord(url, parse=False, storage_options=bucket.options)) == records
+    assert bucket.fetched() == (tmp_path / "r").stat().st_size
+
+
 def test_only_the_chosen_columns_of_parquet_are_fetched(bucket, tmp_path):
     _, remote = stored(bucket, tmp_path, "parquet", sizes=(300,), width=20_000)
     assert listed(remote(columns=["id"])) == [{"id": n} for n in range(300)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import TYPE_CHECKING
 
@@ -9,35 +10,48 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from stoker import _native
+from stoker.formats.arrays.source import ArrayFiles
 from stoker.runtime import memory
 from stoker.runtime.ragged import Array
-from stoker.storage.files import Files
-from stoker.storage.remote import loop
 from stoker.storage.remote.fetching import gather
 
 if TYPE_CHECKING:
     from stoker.formats.arrays.mapped import Flat
 
+_BAND_BYTES = 16 << 20
 
-def fetch_rows(files: Files, number: int, flat: Flat, rows: Array, pool: _native.Pool) -> Array:
+
+def fetch_rows(files: ArrayFiles, number: int, flat: Flat, rows: Array, pool: _native.Pool) -> Array:
     out = memory.empty(pool, (len(rows), *flat.shape[1:]), flat.dtype)
     if not out.nbytes:
         return out
-    size, places = flat.row_bytes, rows
-    if flat.order == "F":  # Each value of a row lies apart.
-        columns = np.arange(math.prod(flat.shape[1:])).reshape(flat.shape[1:], order="F").ravel()
-        size, places = flat.dtype.itemsize, (rows[:, None] + columns * flat.shape[0]).ravel()
+    if flat.order == "C":
+        as_bytes = out.reshape(-1).view(np.uint8).reshape(len(rows), -1)
+        as_bytes[:] = _fetched(files, number, flat.offset + rows * flat.row_bytes, flat.row_bytes)
+        return out
+    # Each value of a row lies apart, so a band of rows is fetched at once, and kept for the tasks after this one.
+    kept = files.kept
+    height = max(min(kept.room // 2, _BAND_BYTES) // flat.row_bytes, 1) if kept else 1
+    for band in np.unique(rows // height).tolist():
+        places, first = np.flatnonzero(rows // height == band), band * height
+        read = functools.partial(_band, files, number, flat, first, min(height, flat.shape[0] - first))
+        out[places] = (kept.slab((number, first, height), len(places), read) if kept else read())[rows[places] - first]
+    return out
+
+
+def _band(files: ArrayFiles, number: int, flat: Flat, first: int, count: int) -> Array:
+    item, columns = flat.dtype.itemsize, np.arange(math.prod(flat.shape[1:]))
+    data = _fetched(files, number, flat.offset + (columns * flat.shape[0] + first) * item, count * item)
+    return np.ndarray((count, *flat.shape[1:]), flat.dtype, data, order="F")
+
+
+def _fetched(files: ArrayFiles, number: int, starts: Array, size: int) -> Array:
+    """A row of `size` bytes from each start."""
     url = files.url(number)
     assert url
-    found = gather(
-        files.fetcher, {0: url}, np.zeros_like(places), flat.offset + places * size, np.full_like(places, size)
-    )
-    if errors := found.errors():
-        raise next(iter(errors.values()))
-    blocks = loop.raising(found.blocks)
+    found = gather(files.fetcher, {0: url}, np.zeros_like(starts), starts, np.full_like(starts, size))
+    blocks = found.arrived()
     firsts = np.cumsum([0, *map(len, blocks)])
     data = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
-    out.reshape(-1).view(np.uint8).reshape(-1, size)[:] = sliding_window_view(data, size)[
-        firsts[found.block_of] + found.starts
-    ]
-    return out
+    rows: Array = sliding_window_view(data, size)[firsts[found.block_of] + found.starts]
+    return rows

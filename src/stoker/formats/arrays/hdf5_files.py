@@ -12,7 +12,6 @@ from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from stoker.errors import StorageError
 from stoker.extras import need
 from stoker.storage.files import Files
 from stoker.storage.urls import Url
@@ -152,10 +151,8 @@ class _Remote(Opened):
         places = places[places.sum(axis=1) <= self._url.stamp.size]
         if len(places):
             found = gather(self._files.fetcher, {0: self._url}, np.zeros(len(places), np.int64), *places.T)
-            if errors := found.errors():
-                raise next(iter(errors.values()))
             firsts = dict(zip(found.block_of.tolist(), (places[:, 0] - found.starts).tolist(), strict=True))
-            blocks = (block for block in found.blocks if not isinstance(block, StorageError))
+            blocks = found.arrived()
             self._chunks = sorted(((firsts[n], block) for n, block in enumerate(blocks)), key=lambda chunk: chunk[0])
 
     def _chunks_of(self, key: str, start: int, stop: int) -> dict[int, int]:

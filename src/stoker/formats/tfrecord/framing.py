@@ -217,7 +217,8 @@ class _Fetched(_Frames):
         stop = offset + length + FRAME_BYTES
         if not _native.header_is_intact(header) or length > _native.MAX_RECORD_BYTES or stop > url.stamp.size:
             return _spans(b""), []
-        block = fetcher.read(url, offset, stop)
+        # The header is not read again, since the block in which it began may have gone.
+        block = np.concatenate([np.frombuffer(header, np.uint8), fetcher.read(url, offset + HEADER_BYTES, stop)])
         return _spans(_native.walk(block, 0, 1, offset)), [block]
 
 

@@ -145,6 +145,13 @@ class Gathered(NamedTuple):
     block_of: Array  # for each small range
     starts: Array  # within its block
 
+    def arrived(self) -> list[Array]:
+        """The blocks, or the first of their errors."""
+        for block in self.blocks:
+            if isinstance(block, StorageError):
+                raise block
+        return [block for block in self.blocks if not isinstance(block, StorageError)]
+
     def errors(self) -> dict[int, StorageError]:
         """By small range."""
         failed = {number: block for number, block in enumerate(self.blocks) if isinstance(block, StorageError)}
