@@ -45,7 +45,7 @@ class Batch:
 
     def directions(self) -> Batch:
         self.require_finite()
-        if (directed := self.rows.any(axis=1)).all():
+        if (directed := np.asarray(self.rows.any(axis=1))).all():
             return dataclasses.replace(self, rows=unit(self.rows))
         return dataclasses.replace(self, rows=unit(self.rows[directed]), directed=directed)
 
