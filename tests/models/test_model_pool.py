@@ -145,7 +145,7 @@ def test_working_memory_counts_and_too_much_is_declined_unharmed(tmp_path):
     """
     peak, left, output = watch(script, outer_product(tmp_path / "outer.onnx"))
     size, largest_trial, message = output.split(maxsplit=2)
-    assert 0.95 * 4 * 2500**2 < int(size) < 1.3 * 4 * 2500**2
+    assert 0.95 * 4 * 2500**2 < int(size) < 1.5 * 4 * 2500**2
     assert "needs more than the pool's 60 MB, to run on 'x' (25000, 1)" in message
     assert peak < 60e6
     assert left < 10e6

@@ -99,6 +99,14 @@ def test_types_are_converted_only_where_no_value_is_lost(path, dtype, value, mes
         assert model(batch).tolist() == [[value, value]]
 
 
+def test_bytes_become_text_and_other_objects_are_refused(path):
+    write(path, [helper.make_node("Identity", ["x"], ["y"])], [tensor("x", "O", ["n"])], [tensor("y", "O", ["n"])])
+    assert Predict(path)(np.array(["a", "é".encode()], object)).tolist() == ["a", "é"]
+    for value, message in ((None, "no string"), (b"\xff", "not UTF-8")):
+        with pytest.raises(stoker.DataError, match=message):
+            Predict(path)(np.array([value], object))
+
+
 @pytest.mark.parametrize("count", [1, 4, 11])
 def test_a_fixed_batch_size_takes_any_number_of_rows(path, count):
     weights, x = layers(path, batch=4), rows(count, 4)

@@ -88,14 +88,14 @@ class Recipe(NamedTuple):
     def size(self) -> int:
         return sum(size for _, size, _ in self.stamps)
 
-    def load(self, *, arena: bool = True) -> Engine:
-        """Without an `arena`, ONNX Runtime keeps no working memory between runs."""
+    def load(self, *, lean: bool = False) -> Engine:
+        """If `lean`, ONNX Runtime empties its arena after each run, so that no run takes more for those before it."""
         from stoker.models.runtimes import LiteRt, Onnx
 
         for stamp in self.stamps:
             if not os.path.isfile(stamp[0]) or _stamp(stamp[0]) != stamp:
                 raise StorageError(f"{stamp[0]} has changed or gone since Predict was given it. Make a new Predict.")
-        return Onnx(self, arena) if self.is_onnx else LiteRt(self)
+        return Onnx(self, lean) if self.is_onnx else LiteRt(self)
 
 
 def _providers(given: Any) -> Providers | None:

@@ -76,7 +76,7 @@ def feeds_for(recipe: Recipe, wanted: Sequence[Tensor], inputs: Inputs, batch: A
     try:
         values = _picked(wanted, wiring(recipe, wanted, inputs), batch)
         tensors = [tensor for tensor in wanted if tensor.name in values]
-        feeds = {tensor.name: _converted(tensor, values[tensor.name]) for tensor in tensors}
+        feeds = {tensor.name: _converted(tensor, values[tensor.name], recipe) for tensor in tensors}
         runs = _runs(tensors, feeds)
         _check_shapes(tensors, runs[0][0])
     except Misfit as why:
@@ -96,7 +96,7 @@ def _picked(wanted: Sequence[Tensor], wires: dict[str, Key], batch: Any) -> dict
     return {name: field(batch, fields, wires.get(name, name)) for name in used}
 
 
-def _converted(tensor: Tensor, value: Any) -> Array:
+def _converted(tensor: Tensor, value: Any, recipe: Recipe) -> Array:
     """A change of type may round a float, and nothing else."""
     name, dtype = tensor.name, tensor.dtype
     if dtype is None:
@@ -108,7 +108,7 @@ def _converted(tensor: Tensor, value: Any) -> Array:
     except (ValueError, TypeError) as error:
         raise Misfit(f"the value for {name!r} is no array ({error}). Convert it first.") from None
     if dtype.kind == "O" and array.dtype.kind in "OUS":
-        return array.astype(object)
+        return _strings(name, array.astype(object), decode=recipe.is_onnx)
     if array.dtype == dtype:
         return np.asarray(array, order="C")
     is_float = array.dtype.kind == "f"
@@ -129,6 +129,19 @@ def _converted(tensor: Tensor, value: Any) -> Array:
     if lost.any():
         raise Misfit(f"the value for {name!r} holds {array[lost][0]}, which {dtype} cannot. Scale or cast it first.")
     return cast
+
+
+def _strings(name: str, array: Array, *, decode: bool) -> Array:
+    """ONNX Runtime would take the `repr` of anything but text, even of bytes."""
+    for place, item in np.ndenumerate(array):
+        if not isinstance(item, str | bytes):
+            raise Misfit(f"the value for {name!r} holds {item!r:.40}, which is no string. Convert it first.")
+        if decode and isinstance(item, bytes):
+            try:
+                array[place] = item.decode()
+            except UnicodeDecodeError as error:
+                raise Misfit(f"the bytes for {name!r} are not UTF-8 ({error}). Decode them first.") from None
+    return array
 
 
 def _runs(tensors: Sequence[Tensor], feeds: Feeds) -> list[tuple[Feeds, int | None]]:

@@ -142,7 +142,7 @@ class ModelPool:
                 raise _no_memory(model.recipe, free)
 
             def load() -> None:
-                model.engine = model.recipe.load(arena=False)
+                model.engine = model.recipe.load(lean=True)
                 with self._changed:
                     self._sizes[model] = measure.size
 

@@ -31,7 +31,7 @@ def warm_up(recipe: Recipe) -> None:
     """Has the runtime take the memory that it takes once for all models."""
     if library(recipe) and recipe.is_onnx:
         example = need("onnxruntime.datasets", "onnx", "A .onnx model").get_example("sigmoid.onnx")
-        Recipe.of(example).load(arena=False)
+        Recipe.of(example).load(lean=True)
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -61,11 +61,16 @@ def chosen_providers(recipe: Recipe) -> Providers:
 
 
 class Onnx:
-    def __init__(self, recipe: Recipe, arena: bool) -> None:
+    def __init__(self, recipe: Recipe, lean: bool) -> None:
         runtime, threads = library(recipe), min(recipe.threads, limits.cores())
         options = runtime.SessionOptions()
         options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = arena
+        # The arena stays on. Without it, holes in malloc's heap make a run's peak vary severalfold.
+        options.enable_mem_pattern = not lean
+        self._lean, self._each_run = lean, runtime.RunOptions()
+        self._each_run.log_severity_level = _ONLY_FATAL
+        if lean:
+            self._each_run.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
         options.log_severity_level = _ONLY_FATAL
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -96,7 +101,9 @@ class Onnx:
         self.shared = threads == 1 and _DIRECT_ML not in started
 
     def run(self, feeds: Feeds, outputs: Sequence[str]) -> list[Any]:
-        return list(self._session.run(list(outputs), feeds))
+        results: list[Any] = self._session.run(list(outputs), feeds, self._each_run)
+        # An output would keep its part of the arena alive.
+        return [np.array(each) if isinstance(each, np.ndarray) else each for each in results] if self._lean else results
 
 
 def _onnx_tensor(value: Any) -> Tensor:

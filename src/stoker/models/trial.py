@@ -26,6 +26,7 @@ from stoker.runtime.workers.process import variables
 _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from stoker.models.trial import main; main()"
 _WATCH_SECONDS = 0.002
 _SLACK = 0.9  # of the holes that a load leaves in the heap. In a busier heap it reuses fewer, and so takes more.
+_RUN_MARGIN = 1.25  # on working memory, which varies a little from run to run
 _BASE_BYTES = 8
 _TOO_LARGE = 3  # an exit status
 
@@ -109,13 +110,13 @@ def _measured(recipe: Recipe, feeds: Feeds | None, outputs: list[str], base: int
         return now, max(peak, 0), max(untrimmed - now, 0)
 
     _forget_peak()
-    engine = recipe.load(arena=False)
+    engine = recipe.load(lean=True)
     held, loading, holes = taken()
     running = held
     if feeds is not None:
         engine.run(feeds, outputs)
         held, running, _ = taken()
-    size = max(held, running, 1)
+    size = max(held + int(_RUN_MARGIN * max(running - held, 0)), 1)
     return Measure(engine.signature, size, size - held, max(size, loading + int(_SLACK * holes)))
 
 
