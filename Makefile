@@ -8,7 +8,7 @@ NATIVE := CMakeLists.txt pyproject.toml $(wildcard native/*.* native/bindings/*.
 demo: .venv/.built
 	$(BIN)/stoker demo
 
-test: .venv/.built .venv/.group-test
+test: .venv/.built .venv/.group-test .venv/.model
 	tests/loopback-only $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: .venv/.built .venv/.group-lint
@@ -35,3 +35,7 @@ clean:
 .venv/.group-%: pyproject.toml .venv/.created
 	$(BIN)/python -m pip install --quiet --group $*
 	touch $@
+
+# Fetched beforehand, since the tests have no network. Without it, one test is skipped.
+.venv/.model: .venv/.group-test
+	-$(BIN)/hf download --quiet Xenova/all-MiniLM-L6-v2 onnx/model.onnx tokenizer.json && touch $@

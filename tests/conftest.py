@@ -8,6 +8,7 @@ from benchmarks import s3
 from benchmarks.proxy import proxy
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 @pytest.fixture(autouse=True)
