@@ -199,3 +199,15 @@ def test_waits_at_the_start_of_each_epoch_call_for_repeat():
 def test_the_next_slowest_stage_limits_a_prediction():
     ops = [generator(idle=100 * MS), function("stuck", 0, idle=40 * MS, lane=2)]
     first(costs(ops, [Lane(), Lane(1, hold=Hold.TRIAL)], each=100, step=1), "generator", 25)
+
+
+def test_other_programs_do_not_inflate_the_number_of_cores_that_would_do():
+    ops = [source(), function("warp", 100, random=True)]
+    advice = first(costs(ops, [PROCESSES], each=125, step=10, core_share=0.2), "cores", 100)
+    assert "other programs leave 0.8 of 4. With no such load, 10 cores would keep the trainer fed" in advice.text
+
+
+def test_a_cache_of_a_dataset_object_does_not_freeze_its_shuffle():
+    rows = source(name="from_sequence(Rows of 9).shuffle()", role=Role.SEQUENCE, cpu=0.1, order=("shuffle()",))
+    [advice] = [advice for advice in advise(costs([rows], [PROCESSES], each=25, step=1)) if advice.kind == "cache"]
+    assert advice.code == "stoker.from_sequence(...).cache().shuffle()"

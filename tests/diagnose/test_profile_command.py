@@ -84,6 +84,35 @@ def test_the_script_is_main_for_pickle_and_for_workers(tmp_path):
     assert (lines[0], lines[-1]) == ("[0, 1, 2]", "7 0.02")
 
 
+def test_watched_iterables_and_loops_on_other_threads_are_reported_once_whatever_their_seeds(tmp_path):
+    body = """
+    import threading
+    def train():
+        threading.main_thread().join()
+        for epoch in range(3):
+            list(stoker.range(5).shuffle(seed=epoch).map(abs).loader())
+            list(stoker.watch(rows()))
+    threading.Thread(target=train).start()
+    """
+    done = profile(tmp_path, body)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.stdout.count("  range(5).shuffle("), done.stdout.count("  rows\n")) == (1, 1)
+
+
+def test_a_script_may_spawn_processes_and_make_loaders_without_end(tmp_path):
+    body = """
+    import multiprocessing
+    if __name__ == "__main__":
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            print(pool.map(fetch, [7]))
+        for size in range(1, 40):
+            list(stoker.range(size).loader())
+    """
+    done = profile(tmp_path, body)
+    assert (done.returncode, done.stdout.splitlines()[0]) == (0, "[7]")
+    assert done.stdout.count("  range(") == 16
+
+
 def test_a_script_without_loaders_is_told_of_watch(tmp_path):
     assert "stoker.watch" in profile(tmp_path, "").stdout
 

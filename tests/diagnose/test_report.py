@@ -1,5 +1,6 @@
 """`loader.report()` on real runs."""
 
+import itertools
 import json
 import random
 import sqlite3
@@ -252,3 +253,47 @@ def test_costs_outlast_a_new_plan():
         list(loader)
         numbers += range(5)
         assert stage_named(train(loader), "map(slow)").rows == 10 + 15 - 1  # but for the first, in start-up
+
+
+def test_a_collate_function_keeps_its_name():
+    def gather(rows):
+        return slow(sum(rows))
+
+    with stoker.range(40).batch(2, collate_fn=gather).loader(executor="inline") as loader:
+        assert train(loader).bottleneck.name == "batch(2, collate_fn=gather)"
+
+
+def test_the_size_of_a_cache_of_batches_is_not_thrown_by_read_ahead():
+    def decode(numbers):
+        return np.zeros(125_000 + slow(0))
+
+    with stoker.range(8000).batch(8).map(decode).loader(executor="threads", workers=1) as loader:
+        assert sum(1 for _ in itertools.islice(loader, 30)) == 30
+        report = loader.report()
+    [advice] = [advice for advice in report.advice if advice.kind == "cache"]
+    assert "about 1 GB" in advice.text
+
+
+def test_threads_that_queue_for_a_function_do_not_hide_its_line_or_add_to_its_cost():
+    lock = threading.Lock()  # so that one thread at a time may call it
+
+    def guarded(number):
+        with lock:
+            return slow(number)
+
+    with stoker.range(80).map(guarded).loader() as loader:
+        report = train(loader)
+    assert report.bottleneck.workers == 1
+    assert report.bottleneck.seconds <= 1.1 * report.seconds
+    assert report.bottleneck.lines[0].frame.line == slow_line(slow)
+    assert report.bottleneck.lines[0].share > 0.5
+
+
+def test_a_bucket_is_shown_as_storage_with_the_bytes_read(bucket, tmp_path):
+    stoker.write_tfrecord([bytes(1000)] * 40, tmp_path / "a.tfrecord")
+    url = bucket.put("a.tfrecord", (tmp_path / "a.tfrecord").read_bytes())
+    with stoker.read_tfrecord(url, parse=False, storage_options=bucket.options).loader() as loader:
+        list(loader)
+        report = train(loader, epochs=2)
+    assert sum(stage.storage_bytes for stage in report.stages) >= 2 * 40_000
+    assert sum(stage.storage_seconds for stage in report.stages) > 0

@@ -36,6 +36,31 @@ def test_a_dataloader_keeps_its_length_and_attributes_and_is_told_of_workers(mon
     assert advice.gain == pytest.approx(4, rel=0.3)
 
 
+def test_an_iterable_that_computes_is_not_said_to_wait():
+    def computing():
+        for number in range(20):
+            end = time.thread_time() + 0.015
+            while time.thread_time() < end:
+                pass
+            yield number
+
+    assert train(stoker.watch(computing())).bottleneck.cpu_seconds == pytest.approx(19 * 0.015, rel=0.2)
+    assert train(stoker.watch(slow_rows())).bottleneck.cpu_seconds < 0.1
+
+
+def test_workers_that_start_anew_in_each_epoch_are_to_be_kept():
+    class Restarting:
+        num_workers, persistent_workers = 2, False
+
+        def __iter__(self):
+            time.sleep(0.2)
+            return iter(range(3))
+
+    report = train(stoker.watch(Restarting()), step=0.01, epochs=3)
+    assert report.bottleneck.placement == "2 workers"
+    assert [advice.code for advice in report.advice] == ["DataLoader(..., persistent_workers=True)"]
+
+
 def test_an_error_passes_through_and_the_report_still_works():
     watched = stoker.watch(1 / slow(number) for number in range(15, -1, -1))
     with pytest.raises(ZeroDivisionError):

@@ -8,7 +8,7 @@ import pytest
 from page_kit import boxes, press, tip
 
 import stoker
-from stoker.diagnose.report import Stack
+from stoker.diagnose.report import Line, Stack
 
 HOSTILE = [
     ('</script><img src="x.png" onerror="alert(1)">', None),
@@ -150,6 +150,13 @@ def test_nothing_pushes_a_narrow_page_sideways(show, report):
     page.hover(".st-box.st-stage")
     [box] = boxes(page, ".st-tip")
     assert 0 < box["left"] < box["right"] < 340
+
+
+def test_a_share_of_100_percent_stays_on_one_line(show):
+    report = kit.bound()
+    stage = replace(report.bottleneck, lines=(Line(kit.AUGMENT, 1.0), Line(kit.WARP, 0.5)))
+    whole, half = boxes(show(replace(report, bottleneck=stage)), ".st-lines b")
+    assert whole["bottom"] - whole["top"] == pytest.approx(half["bottom"] - half["top"])
 
 
 def test_the_page_follows_the_theme(show):

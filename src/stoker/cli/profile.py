@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import signal
 import sys
+import threading
 import traceback
 import types
 from pathlib import Path
@@ -19,6 +21,7 @@ from stoker.errors import StorageError
 if TYPE_CHECKING:
     from stoker.diagnose.report import Report
 
+_INTERRUPTED = 128 + signal.SIGINT
 _SAVE = "Also write the report here: .html, .json, .trace.json or .txt. Further loaders get a number in the name."
 
 
@@ -38,12 +41,18 @@ def profile(
         if not path.parent.is_dir():
             raise StorageError(f"{path.parent}: is not a folder. Make it, or save the report elsewhere.")
     process, profiling.current = os.getpid(), (kept := profiling.Profile())
-    try:
-        status = _run(script, arguments or [])
-    finally:
+
+    def show() -> None:
         profiling.current = None
-    if os.getpid() == process:  # A child that the script has forked ends here too.
-        _show([(place, history.report()) for place, history in kept.histories() if history.stopwatch.origin], paths)
+        if os.getpid() == process:  # A child that the script has forked ends here too.
+            _show([(place, history.report()) for place, history in kept.histories() if history.stopwatch.origin], paths)
+
+    before = set(threading.enumerate())
+    status = _run(script, arguments or [])
+    if status != _INTERRUPTED and any(not thread.daemon for thread in set(threading.enumerate()) - before):
+        atexit.register(show)  # The script may be training on one of these, and Python waits for them first.
+    else:
+        show()
     sys.exit(status)
 
 
@@ -60,7 +69,7 @@ def _run(script: str, arguments: list[str]) -> str | int | None:
         return ending.code
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)
-        return 128 + signal.SIGINT
+        return _INTERRUPTED
     except BaseException as error:
         frames = error.__traceback__
         while frames and frames.tb_frame.f_code.co_filename != path:
@@ -72,7 +81,7 @@ def _run(script: str, arguments: list[str]) -> str | int | None:
 
 def _show(reports: list[tuple[str, Report]], paths: list[Path]) -> None:
     if not reports:
-        print("The script ran no loader of Stoker's. For a DataLoader or tf.data, wrap it in stoker.watch().")
+        print("The script ran no loader in its own process. Wrap a DataLoader or tf.data in stoker.watch().")
     for number, (place, report) in enumerate(reports, 1):
         print(f"\n{printable(f'{place}  {report.pipeline}')}\n\n{report}")
         for path in paths:

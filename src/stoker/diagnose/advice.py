@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from stoker.diagnose import model
-from stoker.diagnose.model import TRAINER, Costs, Hold, Lane, Op, Role
+from stoker.diagnose.model import CROWDED, TRAINER, Costs, Hold, Lane, Op, Role
 from stoker.diagnose.report import Advice
 from stoker.diagnose.words import duration
 from stoker.runtime.memory import format_size
@@ -66,9 +66,9 @@ def _call(op: Op) -> str:
     return op.name.partition("): ")[0] + ")" if "): " in op.name else op.name
 
 
-def _inside(op: Op) -> str:
-    """The name of its function."""
-    return _call(op).partition("(")[2][:-1]
+def _bare(op: Op) -> str:
+    """For a name that describes its arguments, and so is not code."""
+    return f"{op.name.lstrip('[').partition('(')[0]}(...)"
 
 
 def _filling(costs: Costs) -> Iterator[_Idea]:
@@ -99,7 +99,7 @@ def _inline(costs: Costs) -> Iterator[_Idea]:
         return
     after, first = costs, len(costs.lanes)
     for number, op in enumerate(costs.in_lane(TRAINER), first):
-        movable = op.role in (Role.MAP, Role.FILTER, Role.FUNCTION, Role.SEQUENCE)
+        movable = op.role in (Role.MAP, Role.FILTER, Role.COLLATE, Role.FUNCTION, Role.SEQUENCE)
         moved = dataclasses.replace(op, lane=number, serial=not movable and op.role is not Role.READER)
         after = after.with_lane(number, Lane(movable=movable)).with_ops([moved])
     rate = model.predicted_rate(costs, model.widened(after, range(first, len(after.lanes))))
@@ -214,9 +214,8 @@ def _storage(costs: Costs) -> Iterator[_Idea]:
     text += f" Keep a copy on a fast local disk{_size_in_words(reader)}. The rate is that of later epochs."
     if op.scattered:
         text += " Or stream the files, with shuffle(10_000) in place of shuffle()."
-    source = _call(op).partition("(")[0]
-    code = f"{source}(...).cache({_FAST_FOLDER})"
-    code = f"{source}(..., local_cache={_FAST_FOLDER})" if op.request_bytes else code
+    code = f"{_bare(op)}.cache({_FAST_FOLDER})"
+    code = f"{_bare(op)[:-1]}, local_cache={_FAST_FOLDER})" if op.request_bytes else code
     local = [dataclasses.replace(one, storage=0.0) for one in waiting]
     reading = reader.cpu + reader.rows * reader.row_bytes / _MEMORY_BYTES_PER_SECOND
     rate = _lean_rate(costs, *local, dataclasses.replace(reader, storage=0.0, cpu=reading))
@@ -280,12 +279,14 @@ def _cache(costs: Costs) -> Iterator[_Idea]:
         before = costs.upstream(op)
         roles = {one.role for one in before}
         gathers = bool(op.inputs) and costs.ops[op.inputs[0]].inner
-        call = f"{op.name.partition('(')[0]}(...)" if gathers else _call(op)
-        if (op.role in (Role.OTHER, Role.CACHE) and not gathers) or op.inner or op.cached:
+        is_described = op.role in (Role.READER, Role.SEQUENCE) or op.name.startswith("bucket(")
+        call = _bare(op) if gathers or is_described else _call(op)
+        # The rows of a FUNCTION, such as lengths or inner datasets, are not yet those that the user sees.
+        if (op.role in (Role.OTHER, Role.CACHE, Role.FUNCTION) and not gathers) or op.inner or op.cached:
             continue
         if any(one.random for one in before):
             continue
-        if Role.DEVICE in roles or (Role.STACK in roles and shuffled) or op.storage > 0.25 * op.seconds:
+        if Role.DEVICE in roles or (shuffled and roles & {Role.STACK, Role.COLLATE}) or op.storage > 0.25 * op.seconds:
             continue
         if op.role is Role.READER and any(one.role is Role.READER for one in costs.ops if op.id in one.inputs):
             continue  # Its scan gives only positions.
@@ -296,9 +297,8 @@ def _cache(costs: Costs) -> Iterator[_Idea]:
         rate = _rate(costs, *saved, op.scaled(0, cpu=reading, python=False, rows=0))
         # Maps must be pure, but a generator or a dataset object often draws at random.
         doubtful = bool(roles & {Role.GENERATOR, Role.SEQUENCE})
-        same = f"up to {call} is the same in every epoch,"
-        text = f"If all {same}" if doubtful else f"All {same} so"
-        text += f" cache it{_size_in_words(op)}. The rate is that of later epochs."
+        text = f"If all up to {call} is the same in every epoch, cache it{_size_in_words(op)}."
+        text += " The rate is that of later epochs."
         moved = [call for one in before for call in one.order]
         text += f" Move {' and '.join(moved)} after the cache." * bool(moved)
         before_call = "." if op.inputs and op.role is not Role.READER else "stoker."
@@ -319,14 +319,21 @@ def _cores(costs: Costs) -> Iterator[_Idea]:
     if found[-1].seconds < 0.7 * max(limit.seconds for limit in found):
         return
 
+    # Other programs have taken some of these cores, and would not take as much of any more.
+    alone = max(costs.seconds * costs.core_share, min(model.modelled_seconds(costs), costs.seconds))
+    before, crowded = dataclasses.replace(costs, seconds=alone), costs.core_share < CROWDED
+
     def rate_with(cores: int) -> float:
-        return model.predicted_rate(costs, model.widened(dataclasses.replace(costs, cores=cores), lanes))
+        return model.predicted_rate(before, model.widened(dataclasses.replace(before, cores=cores), lanes))
 
     most = max(64, 4 * costs.cores)
     best = rate_with(most)
-    cores = next(cores for cores in range(costs.cores + 1, most + 1) if rate_with(cores) >= 0.95 * best)
+    cores = next(cores for cores in range(costs.cores + (not crowded), most + 1) if rate_with(cores) >= 0.95 * best)
     enough = "would keep the trainer fed" if best * costs.step > 0.9 else "would give this rate"
-    text = f"There are too few cores: {costs.cores} cannot keep up. {cores} cores {enough}, here or on a Ray cluster."
+    lack = f"{costs.cores} cannot keep up. {cores}"
+    if crowded:
+        lack = f"other programs leave {costs.core_share * costs.cores:.1f} of {costs.cores}. With no such load, {cores}"
+    text = f"There are too few cores: {lack} cores {enough}, here or on a Ray cluster."
     yield _Idea("cores", slow, text, 'dataset.loader(executor="ray")', rate_with(cores), _IF)
 
 
@@ -340,7 +347,8 @@ def _code(costs: Costs) -> Iterator[_Idea]:
     if op.role is Role.RANKS:
         text = "This rank waits for a slower one. Follow the advice in that rank's report."
     elif op.idle > op.cpu:
-        text = f"{op.name} mostly waits, as for storage or a lock, and more threads do not help. Shorten that wait."
+        text = f"{op.name} mostly waits, as for storage or a lock. Shorten that wait."
+        text += " More threads did not help." * (costs.lanes[op.lane].hold is Hold.TRIAL)
     else:
         text = f"Make {op.name} cheaper, or give it less to do."
     rate = max(_rate(costs, op.scaled(0.5)), 1 / costs.seconds)

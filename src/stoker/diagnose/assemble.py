@@ -20,14 +20,15 @@ from stoker.diagnose.survey import Operator, Survey
 from stoker.operators.bucket import Bucket
 from stoker.operators.buffered_shuffle import BufferedShuffle
 from stoker.operators.expand import Expand
-from stoker.operators.group import Batch
+from stoker.operators.group import Batch, Regroup
 from stoker.plan.positions import chain_label
 from stoker.plan.step import Step
 from stoker.runtime.statistics import MOST_SPANS, Totals
 
-_USERS = (Role.GENERATOR, Role.SEQUENCE, Role.MAP, Role.FILTER, Role.FUNCTION)
+_USERS = (Role.GENERATOR, Role.SEQUENCE, Role.MAP, Role.FILTER, Role.COLLATE, Role.FUNCTION)
 _ON_DISK = (Role.READER, Role.CACHE)
 _NOTED_SHARE = 0.3
+_FEWEST_CHUNKS = 32
 
 
 class _Times(NamedTuple):
@@ -57,6 +58,9 @@ def report_on_pipeline(history: History) -> Report:
     ]
     seconds = max(run.seconds, 1e-9)
     for operator, total in zip(survey.operators, totals, strict=True):
+        if operator.queues and total.seconds > seconds:
+            core_seconds = total.core_seconds * seconds / total.seconds
+            totals[operator.op.id] = total._replace(seconds=seconds, core_seconds=core_seconds)
         if operator.op.inner and operator.op.lane != TRAINER:
             survey.lanes[operator.op.lane] = Lane(max(math.ceil(total.seconds / seconds - 0.05), 1))
     unmetered = run.cpu_seconds - sum(total.cpu_seconds - total.remote_cpu_seconds for total in totals)
@@ -65,13 +69,16 @@ def report_on_pipeline(history: History) -> Report:
     stages = tuple(_stage(*each, costs, report) for each in zip(survey.operators, totals, times, strict=True))
     slow = model.bottleneck(costs) if report.input_bound else None
     workers_cpu = sum(t.remote_cpu_seconds for t, op in zip(totals, costs.ops, strict=True) if _is_here(costs, op))
+    busy_cores = max(run.cpu_seconds + workers_cpu, 0) / seconds
+    if slow and times[slow.id].core > 0.1 * sum(times[slow.id]):
+        costs = dataclasses.replace(costs, core_share=min(busy_cores / resources.cores, 1))
     report = dataclasses.replace(
         report,
         bottleneck=stages[slow.id] if slow else None,
         stages=stages,
         advice=tuple(_with_line(advice, stages) for advice in advise(costs)) if report.input_bound else (),
         cores=resources.cores,
-        busy_cores=max(run.cpu_seconds + workers_cpu, 0) / seconds,
+        busy_cores=busy_cores,
         memory_budget=resources.ledger.budget,
         peak_memory=resources.ledger.peak,
         gpus=verdict.gpus_of(history),
@@ -157,8 +164,8 @@ def _costs(
     for operator, total, spent in zip(survey.operators, totals, times, strict=True):
         op, whole = operator.op, now.meters.get(operator.meter, Totals())
         epoch_rows = op.epoch_rows
-        if len(op.inputs) == 1 and not op.order and (before := ops[op.inputs[0]]).epoch_rows and before.rows:
-            epoch_rows = before.epoch_rows * min(total.rows / elements / before.rows, 1e6)
+        if len(op.inputs) == 1 and not op.order and (before := ops[op.inputs[0]]).epoch_rows:
+            epoch_rows = before.epoch_rows * _rows_for_each(operator, survey.operators[before.id], totals) or None
         if history.first_epoch and not any(
             call.startswith("repeat") for one in survey.operators for call in one.op.order
         ):
@@ -198,6 +205,19 @@ def _costs(
     return dataclasses.replace(costs, other_cpu=max(costs.other_cpu - sent / 2, 0))
 
 
+def _rows_for_each(operator: Operator, before: Operator, totals: list[Totals]) -> float:
+    """That it gives for each that it reads, or 0 if the read-ahead between the two hides that."""
+    is_cut = isinstance(before.owner, Regroup | Bucket)
+    if isinstance(operator.owner, Regroup):
+        return 1 / operator.owner.batch.size
+    if operator.op.role is Role.MAP or (is_cut and operator.op.role in (Role.STACK, Role.COLLATE)):
+        return 1
+    given, read = totals[operator.op.id], totals[before.op.id]
+    return (
+        given.rows / read.rows if read.rows and (operator.group == before.group or read.chunks >= _FEWEST_CHUNKS) else 0
+    )
+
+
 def _own_step(history: History, run: Reading, crowding: float) -> float:
     """Without its waits for the GIL, which other threads held for this share of the time."""
     step = max(run.seconds - run.waited, 0) / max(run.elements, 1)
@@ -210,12 +230,10 @@ def _own_step(history: History, run: Reading, crowding: float) -> float:
 def _stage(operator: Operator, total: Totals, spent: _Times, costs: Costs, report: Report) -> Stage:
     op = costs.ops[operator.op.id]
     workers = 1 if op.serial else costs.lanes[op.lane].width
-    stacks, lines = stacks_and_lines(dict(operator.meter.stacks))
+    stacks, lines = stacks_and_lines(dict(operator.meter.stacks), blocks=op.storage + op.idle > 4 * op.cpu)
     memory = operator.memory
     if isinstance(operator.owner, BufferedShuffle):
-        memory = int(
-            min(min(operator.owner.size, operator.meter.rows) * op.row_bytes, report.memory_budget or math.inf)
-        )
+        memory = int(min(min(operator.owner.size, operator.meter.rows) * op.row_bytes, costs.budget))
     least = max(op.seconds / workers, op.cpu if op.python and not costs.lanes[op.lane].processes else 0)
     return Stage(
         op.id,
@@ -276,8 +294,11 @@ def _notes(report: Report, costs: Costs) -> Iterator[str]:
             yield f"{' + '.join(op.name for op in ops)} does not run in processes, since {refused.refusal}."
     if report.input_bound is None:
         return
-    slow, is_idle = report.bottleneck, report.busy_cores < 0.7 * report.cores
-    if slow and is_idle and slow.core_seconds > _NOTED_SHARE * slow.seconds:
+    if (
+        (slow := report.bottleneck)
+        and costs.core_share < model.CROWDED
+        and slow.core_seconds > _NOTED_SHARE * slow.seconds
+    ):
         share = slow.core_seconds / slow.seconds
         yield f"Other programs are using the cores: {slow.name} waited for one {share:.0%} of its time."
     locked = [

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 TRAINER = 0  # the lane of the loop's own thread
 MOST_THREADS = 128
+CROWDED = 0.7  # With less than this share of the cores, other programs are worth a word.
 _SATURATED = 0.7
 # What a worker adds: a share of the work, and the sending of each row and byte.
 _WORKER_SHARE, _SENT_ROW_SECONDS, _SENT_BYTE_SECONDS = 0.05, 5e-6, 1e-9
@@ -25,6 +26,7 @@ class Role(enum.Enum):
     SEQUENCE = enum.auto()  # the user's `__getitem__`
     MAP = enum.auto()
     FILTER = enum.auto()
+    COLLATE = enum.auto()  # the user's `collate_fn`
     FUNCTION = enum.auto()  # any other that runs the user's code
     STACK = enum.auto()
     CACHE = enum.auto()
@@ -110,6 +112,7 @@ class Costs:
     passes: int = 1
     budget: int = 0
     worker_bytes: int = 0
+    core_share: float = 1.0  # of the cores, that other programs left to it
 
     def with_ops(self, changed: Iterable[Op]) -> Costs:
         by_id = {op.id: op for op in changed}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from types import FrameType
 
@@ -12,27 +13,37 @@ from stoker.plan.positions import chain_label
 from stoker.runtime.run import Resources
 
 _STOKER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_MOST_KEPT = 16
 
 
 class Profile:
-    """Each is known by its pipeline and the place that started it, so a dataset built anew each epoch is one."""
+    """Each is known by its pipeline and the place that started it, so a dataset built anew each epoch is one, whatever
+    its seeds. A script that makes ever more, as one for each file, keeps those that ran longest and the latest."""
 
     def __init__(self) -> None:
         self._histories: dict[tuple[str, str], list[History]] = {}
 
     def loop(self, written: Node, resources: Resources) -> History:
         """For a plain `for` loop, whose every pass has resources of its own."""
-        histories = self._histories.setdefault((chain_label(written), _place()), [])
+        histories = self._alike(chain_label(written))
         if not histories:
             histories.append(History(resources))
         resources.consumer, histories[0].may_start_thread = histories[0].stopwatch.consumer, True
         return histories[0]
 
-    def loader(self, written: Node, history: History) -> None:
+    def loader(self, pipeline: str, history: History) -> None:
         """Of loaders that are alike, the one that has run longest is kept, with the latest."""
-        key = chain_label(written), _place()
         history.may_start_thread = True
-        self._histories[key] = [*sorted(self._histories.get(key, []), key=_seconds)[-1:], history]
+        histories = self._alike(pipeline)
+        histories[:] = [*sorted(histories, key=_seconds)[-1:], history]
+
+    def _alike(self, pipeline: str) -> list[History]:
+        kept, key = self._histories, (re.sub(r"(, )?seed=\d+", "", pipeline), _place())
+        if key not in kept and len(kept) >= _MOST_KEPT:
+            idle = [(old, all_) for old, all_ in list(kept.items()) if not any(h.stopwatch.is_running for h in all_)]
+            if older := idle[: -_MOST_KEPT // 4]:
+                kept.pop(min(older, key=lambda pair: max(map(_seconds, pair[1]), default=0))[0], None)
+        return kept.setdefault(key, [])
 
     def histories(self) -> list[tuple[str, History]]:
         """With the place of each, the longest first."""

@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from itertools import dropwhile
 
 from stoker.diagnose.report import Frame, Line, Stack
-from stoker.runtime import statistics
+from stoker.runtime import exclusive, statistics
+from stoker.runtime.sampler import BLURRED
 from stoker.runtime.workers.modules import is_users_own
 
 _STOKER = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -19,10 +20,17 @@ _LONGEST_SOURCE = 200
 _FEWEST_SAMPLES = 3
 
 
-def stacks_and_lines(samples: Mapping[statistics.Stack, int]) -> tuple[tuple[Stack, ...], tuple[Line, ...]]:
+def stacks_and_lines(
+    samples: Mapping[statistics.Stack, int], *, blocks: bool
+) -> tuple[tuple[Stack, ...], tuple[Line, ...]]:
+    """`blocks`: the stage hardly computes, so even a late sample has found it where it spends its time."""
     frame = functools.cache(_frame)
     counts: Counter[tuple[Frame, ...]] = Counter()
     for calls, count in samples.items():
+        if calls[-1][0] == exclusive.__file__:  # It was waiting for its turn, behind the thread that is to blame.
+            continue
+        if calls[0] == BLURRED:
+            calls = calls[1:] if blocks else ()
         # Stoker's own calls lead up to the user's function. If there is none, they are all there is to show.
         shown = tuple(dropwhile(lambda call: call[0].startswith(_STOKER), calls)) or calls
         counts[tuple(frame(*call) for call in shown)] += count
@@ -38,8 +46,12 @@ def _frame(path: str, line: int, function: str) -> Frame:
 def _lines(stacks: Counter[tuple[Frame, ...]]) -> tuple[Line, ...]:
     counts: Counter[Frame] = Counter()
     depths: dict[Frame, int] = {}
+    lines: dict[tuple[str, int], Frame] = {}
     for frames, count in stacks.items():
-        own = {frame: depth for depth, frame in enumerate(frames) if frame.own}
+        # A comprehension or a lambda is a call of its own on the line that holds it.
+        own = {
+            lines.setdefault((frame.path, frame.line), frame): depth for depth, frame in enumerate(frames) if frame.own
+        }
         depths |= own
         counts.update(dict.fromkeys(own, count))
     total = stacks.total()

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import inspect
 import re
 from typing import Any
 
 import numpy as np
 
 from stoker.devices.steps import Copy
+from stoker.diagnose.draws import may_draw
 from stoker.diagnose.model import TRAINER, Hold, Lane, Op, Role
 from stoker.formats.streams import FileSource, Scan
 from stoker.formats.whole_files import WholeFiles
@@ -32,7 +31,6 @@ from stoker.runtime.run import Resources
 from stoker.runtime.statistics import Meter
 
 _THREAD_BYTES, _CHUNKS_PER_THREAD = 1_000_000, 9  # what the tuner asks of the budget for each thread
-_DRAWS = re.compile(r"rand|rng|augment|jitter", re.IGNORECASE)
 
 
 @dataclasses.dataclass
@@ -44,6 +42,7 @@ class Operator:
     placement: str
     why: str = ""
     memory: int = 0
+    queues: bool = False  # its threads take turns, and its meter counts their waits for one another
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,12 +108,22 @@ class Survey:
                 inputs = self._visit_gather(step, place)
             elif not isinstance(step, Prefetch):
                 inputs = self._add(step, inputs, place)
+        if not place.serial and self.lanes[place.lane].hold in (Hold.EXCLUSIVE, Hold.REFUSAL):
+            self._take_turns(stage, place.lane)
         if placement and len(self.operators) > count and not place.serial:
             choice, pace, resources = placement.tuner.choice, placement.pace, self._resources
             queued = min(placement.tuner.depth * pace.rows * pace.row_bytes, resources.ledger.peak)
             workers = choice.width * (choice.processes and not self.lanes[place.lane].cluster)
             self.operators[-1].memory = queued + workers * resources.crew.baseline
         return inputs
+
+    def _take_turns(self, stage: Stage, number: int) -> None:
+        lane, given = self.lanes[number], stage.overrides
+        if lane.processes or given.parallel_calls or (given.executor or self._resources.settings.executor) == "threads":
+            return
+        for one in self.operators:
+            if one.op.lane == number and isinstance(one.owner, Step) and _is_exclusive(one.owner):
+                one.queues, self.lanes[number] = True, dataclasses.replace(lane, width=1)
 
     def _visit_gather(self, gather: Gather, place: _Place) -> tuple[int, ...]:
         """The functions that it runs by position have meters of their own."""
@@ -204,6 +213,8 @@ def inherit_meters(old_plan: Node, old: Resources, plan: Node, resources: Resour
 
 
 def _name_of(owner: Node | Step) -> str:
+    if isinstance(owner, Collate) and owner.function:
+        return f"{owner.call[:-1]}, collate_fn={owner.function.name.partition('(')[2]}"
     if not isinstance(owner, Gather):
         return owner.label()
     # What it runs has a name of its own, as has what fills a cache.
@@ -226,7 +237,7 @@ def _role_of(owner: Any) -> Role:
     if isinstance(owner, FromSequence):
         return Role.SEQUENCE if owner.movable else Role.OTHER
     if isinstance(owner, Collate):
-        return Role.FUNCTION if owner.function else Role.STACK
+        return Role.COLLATE if owner.function else Role.STACK
     if isinstance(owner, Map):
         is_map = owner.label().startswith(("map(", "random_map("))
         return Role.FILTER if isinstance(owner, Filter) else Role.MAP if is_map else Role.FUNCTION
@@ -262,15 +273,9 @@ def _is_exclusive(step: Step) -> bool:
 
 
 def _may_draw(owner: object) -> bool:
-    """Many functions draw from a global generator though they should not, and a cache would freeze those draws."""
-    if not isinstance(owner, Map):
-        return False
-    call = owner.function.call
-    while isinstance(call, functools.partial):
-        call = call.args[0] if call.func.__name__ == "_unpacked" else call.func
-    code = getattr(inspect.unwrap(call), "__code__", None) or getattr(type(call).__call__, "__code__", None)
-    names = (*code.co_names, *code.co_freevars) if code else ()
-    return any(map(_DRAWS.search, (owner.label(), *names)))
+    if isinstance(owner, Map) and owner.epochs:  # as with a random transform that is fused into a decoder
+        return True
+    return isinstance(owner, Map | Collate) and owner.function is not None and may_draw(owner.function.call)
 
 
 def _epoch_rows(gather: Gather) -> int | None:

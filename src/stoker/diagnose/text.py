@@ -12,6 +12,7 @@ from stoker.runtime.memory import format_size
 
 _WIDTH, _WIDEST_NAME = 100, 44
 _MOST_LINES, _LEAST_SHARE, _LEAST_UNSEEN = 4, 0.1, 0.3
+_FEWEST_UNSEEN = 3
 _LEAST_LOAD = 0.005
 _HEADINGS = ("stage", "runs on", "rows/s", "busy", "CPU", "storage", "GIL", "bytes/s", "memory")
 
@@ -57,8 +58,8 @@ def _bottleneck(report: Report) -> Iterator[str]:
             where = f"{os.path.basename(frame.path)}:{frame.line} in {frame.function}"
             yield f"  {line.share:4.0%}  {where}{': ' * bool(frame.source)}{frame.source}"
     unseen = sum(stack.count for stack in stage.stacks if not stack.frames)
-    if stage.lines and (blind := unseen / sum(stack.count for stack in stage.stacks)) >= _LEAST_UNSEEN:
-        yield f"  {blind:4.0%}  Python code between calls that release the GIL, where a thread's line cannot be seen"
+    if unseen >= _FEWEST_UNSEEN and (blind := unseen / sum(stack.count for stack in stage.stacks)) >= _LEAST_UNSEEN:
+        yield f"  {blind:4.0%}  code that often lets go of the GIL, whose line can be seen only in a worker process"
 
 
 def _advice(report: Report) -> Iterator[str]:

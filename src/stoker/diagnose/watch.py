@@ -5,14 +5,16 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator
+from time import perf_counter, thread_time
 from typing import Any, Generic, Self, TypeVar
 
-from stoker.diagnose import verdict
+from stoker.diagnose import profiling, verdict
 from stoker.diagnose.history import History
 from stoker.diagnose.report import Advice, Report, Stage
 from stoker.errors import PipelineError
 from stoker.machine import limits
 from stoker.runtime.lifetime import Lifetime
+from stoker.runtime.statistics import STALL_SECONDS, Activity
 
 T = TypeVar("T")
 
@@ -33,7 +35,9 @@ class Watched(Generic[T]):
     """It gives the same elements, and passes on `len` and every attribute."""
 
     def __init__(self, iterable: Iterable[T]) -> None:
-        self._iterable, self._history = iterable, History()
+        self._iterable, self._history = iterable, _Watch(iterable)
+        if profiling.current:
+            profiling.current.loader(self._history.name, self._history)
 
     def __iter__(self) -> Iterator[T]:
         return _Pass(self._iterable, self._history)
@@ -51,32 +55,69 @@ class Watched(Generic[T]):
 
     def report(self) -> Report:
         """Whether the loop has waited for it. It works during a pass, after it, and after an error."""
-        history, iterable = self._history, self._iterable
-        name = str(getattr(iterable, "__name__", type(iterable).__name__))
-        now = history.stopwatch.read()
-        start = history.marks[0].reading if history.marks else now
-        report = verdict.judge(name, "batches", start, now, start.waited)
-        waited, workers = report.wait_fraction * report.seconds, getattr(iterable, "num_workers", None)
+        return self._history.report()
+
+
+class _Watch(History):
+    """It does not keep the iterable alive, nor so its workers."""
+
+    def __init__(self, iterable: Any) -> None:
+        super().__init__()
+        self.name = str(getattr(iterable, "__name__", type(iterable).__name__))
+        workers = getattr(iterable, "num_workers", None)
+        self._workers = workers if isinstance(workers, int) else None
+        self._restarts_workers = bool(self._workers) and getattr(iterable, "persistent_workers", None) is False
+        self.cpu_seconds = self.core_seconds = 0.0  # of the loop's thread, within its waits after start-up
+
+    def report(self) -> Report:
+        now, workers = self.stopwatch.read(), self._workers
+        start = self.marks[0].reading if self.marks else now
+        report = verdict.judge(self.name, "batches", start, now, start.waited)
+        waited = report.wait_fraction * report.seconds
+        cpu = min(self.cpu_seconds, waited)
+        core = min(self.core_seconds, waited - cpu)
+        own = "the trainer's thread" if workers == 0 or cpu + core > waited / 2 else "the trainer's thread or its own"
+        advice: tuple[Advice, ...] = ()
+        if report.input_bound and workers is not None:
+            restart = now.since(start).restart_seconds
+            keep = self._restarts_workers and restart > waited / 2
+            advice = _keep_workers(report, restart) if keep else _more_workers(report, workers)
         stage = Stage(
             0,
-            name,
-            placement=f"{workers} workers" if isinstance(workers, int) and workers else "the trainer's thread",
+            self.name,
+            placement=_count(workers) if workers else own,
+            workers=workers or 1,
             why="it is not Stoker's, so only the waits for it can be seen",
             rows=report.elements,
             rate=report.rate,
             load=report.wait_fraction,
             seconds=waited,
-            other_seconds=waited,
+            cpu_seconds=cpu,
+            core_seconds=core,
+            other_seconds=waited - cpu - core,
         )
         return dataclasses.replace(
             report,
             bottleneck=stage if report.input_bound else None,
             stages=(stage,),
-            advice=_more_workers(report, workers) if report.input_bound and isinstance(workers, int) else (),
+            advice=advice,
             cores=limits.cores(),
-            gpus=verdict.gpus_of(history),
-            timeline=tuple(verdict.waits(history)),
+            gpus=verdict.gpus_of(self),
+            timeline=tuple(verdict.waits(self)),
         )
+
+
+def _count(workers: int) -> str:
+    return f"{workers} worker{'s' * (workers != 1)}"
+
+
+def _keep_workers(report: Report, restart_seconds: float) -> tuple[Advice, ...]:
+    rate = report.elements / (report.seconds - restart_seconds)
+    text = (
+        "Most of the waiting is for the first batch of each epoch, while the workers start anew. Keep them. The rate "
+        "is for no wait there at all."
+    )
+    return (Advice("epochs", text, "DataLoader(..., persistent_workers=True)", rate, rate / report.rate, 0),)
 
 
 def _more_workers(report: Report, workers: int) -> tuple[Advice, ...]:
@@ -87,7 +128,7 @@ def _more_workers(report: Report, workers: int) -> tuple[Advice, ...]:
     rate = 1 / max(step, work / wanted)
     if wanted <= workers or rate < 1.1 * report.rate:
         return ()
-    text = f"It has {workers} workers, and this machine has {limits.cores()} cores. Give it more."
+    text = f"It has {_count(workers)}, and this machine has {limits.cores()} cores. Give it more."
     code = f"DataLoader(..., num_workers={wanted}, persistent_workers=True)"
     return (Advice("workers", text, code, rate, rate / report.rate, 0),)
 
@@ -116,7 +157,8 @@ class _Count:
 
 
 class _Pass(Generic[T]):
-    def __init__(self, iterable: Iterable[T], history: History) -> None:
+    def __init__(self, iterable: Iterable[T], history: _Watch) -> None:
+        self._activity = Activity("trainer")
         self._history, self._count, self._lifetime = history, _Count(), Lifetime()
         history.begin_wait(self._count)  # A DataLoader starts its workers here.
         try:
@@ -132,12 +174,17 @@ class _Pass(Generic[T]):
         if count.count == 1:
             history.warmed()
         history.begin_wait(count)
+        start, start_cpu = perf_counter(), thread_time()
         try:
             element = next(self._iterator)
         except BaseException:
             history.end_wait(self._lifetime)
             self._close()
             raise
+        if history.marks:
+            history.cpu_seconds += (cpu := thread_time() - start_cpu)
+            if (stalled := perf_counter() - start - cpu) > STALL_SECONDS:
+                history.core_seconds += self._activity.waited_for_core(stalled)
         history.end_wait(self._lifetime)
         count.count += 1
         return element

@@ -18,6 +18,7 @@ from stoker.machine import limits, ranks
 from stoker.plan.explain import explain
 from stoker.plan.node import Epochs, Node, Scope, rewritten
 from stoker.plan.passes import plan, split_between_ranks
+from stoker.plan.positions import chain_label
 from stoker.plan.signature import signature_of
 from stoker.runtime import errands
 from stoker.runtime.lifetime import Lifetime
@@ -87,7 +88,7 @@ class Loader:
         self._resources = new_resources(settings)
         self._history = History(self._resources)
         if profiling.current:
-            profiling.current.loader(root, self._history)
+            profiling.current.loader(chain_label(root), self._history)
         self._plan: Node | None = None
         self._identity = saved.Identity([], Versions(root))
         self._next = saved.Place(0)  # where the next pass starts

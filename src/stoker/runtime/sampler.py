@@ -12,6 +12,7 @@ from stoker import _native
 from stoker.runtime.lifetime import Signal
 from stoker.runtime.statistics import Meter, activities
 
+BLURRED = ("", 0, "")  # heads a stack that may not be where its thread spent the time
 _INTERVAL_SECONDS = 0.015
 _MOST_THREADS, _MOST_CALLS = 4, 128
 _PROMPT_SECONDS = 0.0005
@@ -49,7 +50,7 @@ class Sampler:
         stacks = _native.stacks_of([thread for thread, _ in chosen], Meter.measure.__code__)
         for (_, meter), calls in zip(chosen, stacks, strict=True):
             if calls:
-                meter.sampled(() if blurred else tuple(calls[::-1][:_MOST_CALLS]))
+                meter.sampled((BLURRED,) * blurred + tuple(calls[::-1][:_MOST_CALLS]))
         return True
 
 

@@ -26,7 +26,7 @@ _MOST_INNER_METERS = 64
 _WEIGHED_EVERY = 16  # chunks
 # An operator whose chunks have all taken less than this, for that many, is taken to spend its time computing.
 _BRIEF_SECONDS, _CAREFUL_CHUNKS = 0.00025, 16
-_STALL_SECONDS = 0.001  # After this long off the CPU, it is worth asking the system whether it had no core to give.
+STALL_SECONDS = 0.001  # After this long off the CPU, it is worth asking the system whether it had no core to give.
 
 
 class Activity:
@@ -143,7 +143,7 @@ class Meter:
         gil_seconds -= activity.gil_seconds
         activity.gil_seconds += gil_seconds
         self.gil_seconds += gil_seconds
-        if stalled > _STALL_SECONDS:
+        if stalled > STALL_SECONDS:
             core_seconds = activity.waited_for_core(stalled - gil_seconds)
             self.core_seconds += core_seconds
         if not (self.chunks % _WEIGHED_EVERY and self.weighed_rows) and chunk:
