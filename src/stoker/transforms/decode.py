@@ -129,12 +129,12 @@ def _as_rgb(value: Any) -> Array:
     if arrays.is_pillow(value):
         return images.as_rgb(value)
     if isinstance(value, str):
-        raise DataError(f"DecodeImage needs a file's bytes, but was given the text {value[:80]!r}. Use read_files.")
+        raise DataError(f"the image must be a file's bytes, but is the text {value[:80]!r}. Use read_files.")
     if not isinstance(value, np.ndarray):
-        raise DataError(f"DecodeImage needs a file's bytes, but was given {type(value).__name__}. Pick them with key=.")
+        raise DataError(f"the image must be a file's bytes, but is {type(value).__name__}. Pick them with key=.")
     if value.dtype.kind not in "biu" or value.ndim not in (2, 3) or value.shape[2:] > (4,) or not value.size:
         raise DataError(
-            f"DecodeImage needs a file's bytes or an image of integers, but was given {value.dtype} of shape "
+            f"the image must be a file's bytes or an image of integers, but is {value.dtype} of shape "
             f"{value.shape}. Pick another field with key=."
         )
     value = coloured(value)
