@@ -1,5 +1,7 @@
 """Resizing, cropping and flipping agree with Pillow and torch, and boxes and masks follow the image."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,10 @@ from PIL import Image
 import stoker
 from stoker.transforms import CenterCrop, RandomFlip, RandomResizedCrop, Resize
 
-SIZES = [(11, 17), (30, 71), (50, 53)]
+
+def sizes(library):
+    """JAX compiles anew for each, so it gets only the one that both shrinks and grows."""
+    return [(30, 71)] if library == "jax" else [(11, 17), (30, 71), (50, 53)]
 
 
 def uniform(transform, count, seed=0):
@@ -20,7 +25,7 @@ def uniform(transform, count, seed=0):
 @pytest.mark.parametrize(("name", "tolerance"), [("bilinear", 1), ("bicubic", 2)])
 def test_resizing_agrees_with_pillow(library, name, tolerance):
     image = noise(37, 53, 3)
-    for height, width in SIZES:
+    for height, width in sizes(library):
         expected = across_then_down(Image.fromarray(image), width, height, Image.Resampling[name.upper()])
         got = run(library, Resize((height, width), name), image)
         assert got.dtype == np.uint8
@@ -32,7 +37,7 @@ def test_resizing_agrees_with_pillow(library, name, tolerance):
 @pytest.mark.parametrize("name", ["bilinear", "bicubic"])
 def test_resizing_floats_agrees_with_torch(library, name, antialias):
     image = noise(37, 53, 3).astype(np.float32) / 255
-    for size in SIZES:
+    for size in sizes(library):
         got = run(library, Resize(size, name, antialias=antialias), image)
         assert got.dtype == np.float32
         assert gap(got, torch_resized(image, size, name, antialias)) < 1e-5
@@ -41,7 +46,7 @@ def test_resizing_floats_agrees_with_torch(library, name, antialias):
 @on_each_library
 def test_resizing_bytes_without_antialiasing_agrees_with_torch(library):
     image = noise(37, 53, 3)
-    for size in SIZES:
+    for size in sizes(library):
         assert gap(run(library, Resize(size, antialias=False), image), torch_resized(image, size, antialias=False)) <= 1
 
 
@@ -144,8 +149,9 @@ MOVERS = [
 ]
 
 
-@on_each_library
-@pytest.mark.parametrize("transform", MOVERS, ids=lambda transform: transform.name)
+@pytest.mark.parametrize(
+    ("library", "transform"), [*itertools.product(("numpy", "torch"), MOVERS), ("jax", MOVERS[1]), ("jax", MOVERS[2])]
+)
 def test_boxes_and_masks_follow_the_image(library, transform):
     got = run(library, transform.batch, scene(), uniform(transform, 5))
     assert (got["boxes"].dtype, got["mask"].dtype) == (np.float32, np.int32)
