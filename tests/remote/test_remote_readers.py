@@ -218,6 +218,27 @@ def test_a_script_ends_cleanly_with_requests_under_way(bucket, tmp_path, form):
     assert (ended.returncode, ended.stderr) == (0, "")
 
 
+def test_a_fork_can_read_through_an_asynchronous_file_system():
+    ended = run_script("""
+        import os, fsspec.asyn, stoker
+
+        class Letters(fsspec.asyn.AsyncFileSystem):
+            protocol = "letters"
+
+            async def _info(self, path):
+                return {"name": path, "type": "file", "size": 4}
+
+            async def _cat_file(self, path, start, end):
+                return b"a\\nb\\n"[start:end]
+
+        fsspec.register_implementation("letters", Letters)
+        lines = stoker.read_text("letters://host/a.txt")
+        print(*lines, flush=True)
+        os.wait() if os.fork() else print(*lines)
+    """)
+    assert ended.stdout == "a b\n" * 2, ended.stderr
+
+
 def test_forks_of_a_process_that_has_read_can_read_too_or_are_told_why_not(bucket):
     script = f"""
         import os, sys, stoker

@@ -20,6 +20,14 @@ _recent: list[tuple[object, Store]] = []
 _lock = threading.Lock()
 
 
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
 def connect(parts: Parts, options: Mapping[str, Any]) -> Store:
     environment = {name: os.environ[name] for name in os.environ if name.startswith(_VARIABLES)}
     settings = (parts._replace(path="", query="" if parts.is_web else parts.query), options, environment)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import functools
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,7 +23,13 @@ class FsspecStore(Store):
         super().__init__(options)
         fsspec = need("fsspec", "cloud", f"Reading {root.scheme}:// URLs")
         self._options = {name: value for name, value in options.items() if name != "retry_config"}
-        self._system = fsspec.core.url_to_fs(_spelled(root), **self._options)[0]
+        # One for each process, since an asynchronous file system refuses to work after a fork.
+        self._system_of = functools.cache(lambda process: fsspec.core.url_to_fs(_spelled(root), **self._options)[0])
+        self._system_of(os.getpid())  # Now, so that a wrong option is reported as such.
+
+    @property
+    def _system(self) -> Any:
+        return self._system_of(os.getpid())
 
     def _path(self, parts: Parts) -> str:
         return str(self._system._strip_protocol(_spelled(parts)))
