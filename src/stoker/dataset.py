@@ -398,11 +398,11 @@ class Dataset:
 
         return to_torch(self._node, self.loader(**options))
 
-    def to_tensorflow(self, **options: Any) -> Any:
-        """A `tf.data.Dataset` whose signature is inferred. Each pass over it is the next epoch."""
+    def to_tensorflow(self, *, output_signature: Any = None, **options: Any) -> Any:
+        """A `tf.data.Dataset` whose signature is inferred, unless it is given. Each pass over it is the next epoch."""
         from stoker.interop.tensorflow import to_tensorflow
 
-        return to_tensorflow(self._node, self.loader(**options))
+        return to_tensorflow(self._node, self.loader(**options), output_signature)
 
     # Looking
 

@@ -15,6 +15,7 @@ import stoker
 ROWS = 23
 # Keras's own conversion of torch tensors.
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
+once = pytest.mark.skipif(keras.backend.backend() != "torch", reason="alike on each back end, and torch compiles least")
 
 
 class Tally(keras.layers.Layer):
@@ -135,10 +136,12 @@ def test_padding_weighs_nothing_and_classes_weigh_what_they_are_given():
     assert model.evaluate(padded.to_keras("id", "zero"), verbose=0)[1] == pytest.approx(np.mean(range(1, ROWS, 2)))
     assert model.predict(padded.to_keras("id"), verbose=0).ravel().tolist() == [*range(1, ROWS, 2), 21]
     odd = rows().batch(4).to_keras("id", lambda batch: batch["id"] % 2)
-    _, history = fitted(odd, model, class_weight={0: 1, 1: 0})
-    assert history["mae"] == pytest.approx([np.mean(range(0, ROWS, 2))])
+    _, history = fitted(odd, model, class_weight={0: 1, 1: 0}, epochs=2, validation_data=odd)
+    assert history["loss"] == pytest.approx([sum(range(0, ROWS, 2)) / ROWS] * 2)
+    assert history["val_mae"] == pytest.approx([np.mean([n - n % 2 for n in range(ROWS)])] * 2)
 
 
+@once
 def test_padding_weighs_nothing_in_each_output_whatever_its_rank():
     def make(n):
         targets = {"steps": np.full((4, 2), n, "float32"), "whole": np.float32([n, n]), "tags": np.full(4, n < 21, int)}
@@ -173,6 +176,16 @@ def test_mistakes_are_errors():
         model.predict(failing.to_keras(), verbose=0)
 
 
+@once
+def test_a_keras_that_hides_the_arguments_of_a_call_is_refused(monkeypatch):
+    data = rows().batch(4).to_keras("id", "zero")
+    asked = type(data).num_batches
+    monkeypatch.setattr(type(data), "num_batches", property(lambda data: asked.fget(data)))
+    with pytest.raises(stoker.StokerError, match=f"does not work with Keras {keras.__version__}"):
+        tallying().fit(data, class_weight={0: 2})
+
+
+@once
 def test_the_example_learns(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "keras_training.py"))
     assert float(capsys.readouterr().out.split()[-1]) > 0.9

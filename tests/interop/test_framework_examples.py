@@ -1,4 +1,4 @@
-"""Each example learns. That of Keras is run with its other checks, once for each back end."""
+"""Each example learns. That of Keras is run with its other checks."""
 
 import runpy
 from pathlib import Path

@@ -98,6 +98,16 @@ def test_a_step_that_fails_is_taken_again(tmp_path):
     assert fit(rows().batch(3).to_torch(), resume=tmp_path / "failed.ckpt", max_epochs=2).seen == plain(2)[2:]
 
 
+def test_a_lightning_that_hides_how_far_it_has_read_is_refused():
+    class Hiding(Noting):
+        def training_step(self, batch):
+            del self.trainer.fit_loop._data_fetcher.batches
+            return super().training_step(batch)
+
+    with pytest.raises(stoker.StokerError, match="does not work with Lightning"):
+        fit(rows().batch(3).to_torch(), model=Hiding(), max_epochs=1)
+
+
 def test_data_whose_place_cannot_be_known_are_refused():
     with pytest.raises(stoker.StokerError, match="num_workers=0"):
         fit(DataLoader(rows().to_torch(), num_workers=1), max_epochs=1)

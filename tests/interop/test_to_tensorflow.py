@@ -127,6 +127,26 @@ def test_a_late_element_that_does_not_fit_is_named_and_never_cast(tf, late, mess
         list(data)
 
 
+def test_a_stated_signature_lets_a_late_element_differ(tf):
+    def make(n):
+        return {"a": np.ones(2 + n // 70, np.int32), "name": "é", "ids": stoker.RaggedArray([n, 2, 3], [0, 1, 3])}
+
+    rows = stoker.from_generator(lambda: map(make, range(71)))
+    specs = {
+        "name": tf.TensorSpec([], tf.string),
+        "a": tf.TensorSpec([None], tf.int64),
+        "ids": tf.RaggedTensorSpec([None, None], tf.int64),
+    }
+    data = rows.to_tensorflow(output_signature=specs)
+    assert data.element_spec == specs
+    *_, last = data
+    assert (listed(last["a"]), last["name"], last["ids"].to_list()) == ([1, 1, 1], "é", [[70], [2, 3]])
+    with pytest.raises(tf.errors.InvalidArgumentError, match="is int32, but TensorFlow was told int8"):
+        list(rows.to_tensorflow(output_signature=specs | {"a": tf.TensorSpec([None], tf.int8)}))
+    with pytest.raises(stoker.PipelineError, match=r"gives tf.int64 for element\['a'\]"):
+        rows.to_tensorflow(output_signature=specs | {"a": tf.int64})
+
+
 def test_what_has_no_signature_is_refused_at_once(tf):
     with pytest.raises(stoker.DataError, match=r"element\['a'\] holds a set"):
         stoker.range(3).map(lambda n: {"a": {n}}).to_tensorflow()

@@ -4,6 +4,8 @@ import copy
 import dataclasses
 import os
 import pickle
+import sys
+import types
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import stoker
 from stoker import transforms
+from stoker.machine import limits
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:This DataLoader will create"),
@@ -116,6 +119,29 @@ def test_a_dataloader_that_batches_gives_the_same_batches_with_workers(drop):
     assert [listed(loader) for _ in range(2)] == epochs_of(stoker.range(23).shuffle().batch(5, drop), 2)
 
 
+def test_a_torch_that_fetches_in_another_way_still_gets_the_right_batches(monkeypatch):
+    def fetch(self, renamed):
+        return self.collate_fn([next(self.dataset_iter) for _ in renamed])
+
+    monkeypatch.setattr(torch.utils.data._utils.fetch._IterableDatasetFetcher, "fetch", fetch)
+    loader = DataLoader(stoker.range(8).to_torch(), batch_size=4, num_workers=2)
+    assert listed(loader) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+@pytest.mark.parametrize("memory", [None, "400MB"])
+def test_workers_divide_the_cores_and_the_budget(monkeypatch, memory):
+    monkeypatch.setattr(limits, "cores", lambda: 6)
+    monkeypatch.setattr(limits, "memory", lambda: 1_600_000_000)
+    monkeypatch.setattr(limits, "free_memory", lambda: 1_600_000_000)
+
+    def granted(_):
+        report = torch.utils.data.get_worker_info().dataset._pass._loader.report()
+        return report.cores, report.memory_budget
+
+    data = stoker.range(2).to_torch(memory=memory)
+    assert list(DataLoader(data, collate_fn=granted, num_workers=2)) == [(3, 200_000_000)] * 2
+
+
 @pytest.mark.parametrize(("filtered", "processes"), [(False, 2), (True, 1)])
 def test_no_worker_repeats_the_work_of_another(tmp_path, filtered, processes):
     def work(number):
@@ -184,6 +210,15 @@ def test_a_vote_is_refused_in_a_worker():
     data = stoker.range(9).distribute(0, 2, even="drop").filter(bool).to_torch()
     with pytest.raises(stoker.StokerError, match="num_workers=0"):
         drain(DataLoader(data, num_workers=1))
+
+
+def test_an_inherited_connection_to_ray_is_refused(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", types.SimpleNamespace(is_initialized=lambda: True))
+    negative = stoker.range(2).map(lambda n: -n)
+    for data in (negative.to_torch(executor="ray"), negative.map(abs, executor="ray").to_torch()):
+        with pytest.raises(stoker.StokerError, match=r"forked.*num_workers=0"):
+            drain(DataLoader(data, num_workers=1))
+    assert listed(DataLoader(negative.to_torch(), num_workers=1)) == [[0], [-1]]
 
 
 def test_a_copy_keeps_the_epoch_and_then_counts_for_itself():

@@ -6,16 +6,17 @@ restarted, and a `PyDataset` needs random access and a length, and has its axes 
 
 from __future__ import annotations
 
+import functools
 import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from stoker.errors import PipelineError
-from stoker.interop import steering
-from stoker.interop.frameworks import framework
+from stoker.interop.frameworks import changed, framework
 from stoker.interop.picking import Picker, weighted
 from stoker.interop.shapes import Signature, signature_of
+from stoker.loader import steering
 from stoker.loader.loader import Loader
 from stoker.loader.state import Place
 from stoker.plan.node import Node
@@ -36,8 +37,9 @@ class KerasData(_Adapter):  # type: ignore[misc]
     def __init__(self, node: Node, loader: Loader, picker: Picker) -> None:
         self.loader, self._node, self._picker = loader, node, picker
         self._signatures: dict[bool, Signature] = {}  # by whether classes are weighted
-        self._class_weight: Any = None
-        self._driver: weakref.ref[Any] | None = None  # Keras's iterator for the present call
+        # By Keras's iterator, of which each call has one. A call may run within another, as validation does.
+        self._class_weights: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._class_weight: Any = None  # of the call that asked last
         self._began: Place | None = None  # where an epoch began that Keras has not ended
 
     def __len__(self) -> int:
@@ -47,66 +49,80 @@ class KerasData(_Adapter):  # type: ignore[misc]
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        return self._batches()
+        return self._batches(None)
 
-    def _prepared(self, batch: Any) -> tuple[Any, ...]:
+    def _prepared(self, class_weight: Any, batch: Any) -> tuple[Any, ...]:
         x, y, weights = self._picker(batch)
-        if self._class_weight is not None:
+        if class_weight is not None:
             if y is None or nests.branch_of(y):
                 raise PipelineError("class_weight needs one array of targets. Pick it with to_keras(y=).")
-            weights = weighted(weights, _utilities.class_weight_to_sample_weights(y, self._class_weight))
+            weights = weighted(weights, _utilities.class_weight_to_sample_weights(y, class_weight))
         return (x, y, weights) if weights is not None else (x,) if y is None else (x, y)
 
-    def _batches(self) -> Iterator[Any]:
+    def _batches(self, class_weight: Any) -> Iterator[Any]:
         for batch in steering.counted_pass(self.loader, steering.length_or_none(self.loader)):
-            yield self._prepared(batch)
+            yield self._prepared(class_weight, batch)
 
-    # What Keras calls.
+    def _present_weight(self) -> Any:
+        if not self._class_weights:
+            raise changed("Keras", "to_keras()", "it cannot see the arguments of the call")
+        return self._class_weight
+
+    # What Keras calls. It tells an adapter nothing of the call, so that is read from the frame that asks.
 
     def generator(self) -> Iterator[Any]:
         """For every back end but TensorFlow."""
-        for batch in self._batches():
-            layout, leaves = nests.flatten(batch)
-            for number, leaf in enumerate(leaves):
-                if isinstance(leaf, RaggedArray) or getattr(getattr(leaf, "dtype", None), "hasobject", False):
-                    raise PipelineError(
-                        f"{layout.paths('(x, y)')[number]} is ragged or holds strings, which only the TensorFlow "
-                        "back end takes. Pad or encode it, or leave it out with to_keras(x=, y=)."
-                    )
-            yield batch
+        return map(_dense, self._batches(self._present_weight()))
 
     def get_tf_dataset(self) -> Any:
         from stoker.interop.tensorflow import dataset_of
 
-        kind = self._class_weight is not None
+        weight = self._present_weight()
+        kind = weight is not None
         if kind not in self._signatures:
-            self._signatures[kind] = signature_of(self._node, self._prepared)
-        return dataset_of(self._node, self._signatures[kind], self._batches, None)
+            self._signatures[kind] = signature_of(self._node, functools.partial(self._prepared, weight))
+        return dataset_of(self._node, self._signatures[kind], lambda: self._batches(weight), None)
 
     @property
     def num_batches(self) -> int | None:
-        """Keras asks as each call starts, and again once it has peeked. It tells an adapter nothing else, so the
-        arguments of the call are read from the frame that asks."""
+        """Keras asks as each call starts, and again once it has peeked."""
         caller = sys._getframe(1).f_locals
         driver = caller.get("self")
         if isinstance(driver, _EpochIterator):
-            if self._driver is None or self._driver() is not driver:
-                self._start_call(driver, caller)
+            if driver not in self._class_weights:
+                self._class_weights[driver], self._began = _class_weight_of(caller), None
             elif self._began is not None:
                 steering.move(self.loader, self._began)  # A peek may have taken enough batches to count as an epoch.
+            self._class_weight = self._class_weights[driver]
         return steering.length_or_none(self.loader)
 
-    def _start_call(self, driver: Any, arguments: dict[str, Any]) -> None:
-        for name in ("y", "sample_weight"):
-            if arguments.get(name) is not None:
-                raise PipelineError(f"Keras would ignore {name}= beside a pipeline. Put it in the batches instead.")
-        self._driver, self._began, self._class_weight = weakref.ref(driver), None, arguments.get("class_weight")
-
     def on_epoch_begin(self) -> None:
-        self._began = steering.next_place(self.loader)
-        if self._driver and (driver := self._driver()):
-            # Keras would hold every epoch to the length of the first, though a filter or bucket() can vary it.
-            driver._num_batches = steering.length_or_none(self.loader)
+        driver: Any = sys._getframe(1).f_locals.get("self")
+        if not hasattr(driver, "_num_batches") or driver not in self._class_weights:
+            raise changed("Keras", "to_keras()", "it cannot tell which call begins an epoch")
+        self._began, self._class_weight = steering.next_place(self.loader), self._class_weights[driver]
+        # Keras would hold every epoch to the length of the first, though a filter or bucket() can vary it.
+        driver._num_batches = steering.length_or_none(self.loader)
 
     def on_epoch_end(self) -> None:
         self._began = None
+
+
+def _class_weight_of(arguments: dict[str, Any]) -> Any:
+    if not {"y", "sample_weight", "class_weight"} <= arguments.keys():
+        raise changed("Keras", "to_keras()", "it cannot see the arguments of the call")
+    for name in ("y", "sample_weight"):
+        if arguments[name] is not None:
+            raise PipelineError(f"Keras would ignore {name}= beside a pipeline. Put it in the batches instead.")
+    return arguments["class_weight"]
+
+
+def _dense(batch: Any) -> Any:
+    layout, leaves = nests.flatten(batch)
+    for number, leaf in enumerate(leaves):
+        if isinstance(leaf, RaggedArray) or getattr(getattr(leaf, "dtype", None), "hasobject", False):
+            raise PipelineError(
+                f"{layout.paths('(x, y)')[number]} is ragged or holds strings, which only the TensorFlow "
+                "back end takes. Pad or encode it, or leave it out with to_keras(x=, y=)."
+            )
+    return batch

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from typing import Any
 
 from stoker.errors import PipelineError
-from stoker.interop import steering
-from stoker.interop.frameworks import framework
+from stoker.interop.frameworks import changed, framework
 from stoker.interop.torch import TorchDataset, torch
+from stoker.loader import steering
 from stoker.loader.iterator import Progress
 from stoker.loader.state import Place
 
@@ -84,7 +85,7 @@ class LoaderState(_Callback):  # type: ignore[misc]
         assert self._data is not None
         if trainer.is_last_batch:
             self._after = Progress(Place(self._data._start.epoch + 1))
-        elif getattr(trainer.fit_loop._data_fetcher, "batches", None):  # With no length, it reads one ahead.
+        elif _is_ahead(trainer):
             self._after = self._fetched
         else:
             self._after = steering.bookmark(self._data.loader)
@@ -111,6 +112,17 @@ class LoaderState(_Callback):  # type: ignore[misc]
         own = checkpoint["loops"]["fit_loop"]["state_dict"]
         if own.get("combined_loader"):
             own["combined_loader"] = [states]
+
+
+def _is_ahead(trainer: Any) -> bool:
+    """With no length, Lightning reads one batch ahead, unless the step fetches for itself."""
+    batches = getattr(trainer.fit_loop._data_fetcher, "batches", None)
+    if (
+        batches is None
+        and "dataloader_iter" not in inspect.signature(trainer.lightning_module.training_step).parameters
+    ):
+        raise changed("Lightning", "LoaderState", "it cannot tell how far the trainer has read ahead")
+    return bool(batches)
 
 
 def _align(trainer: Any, data: TorchDataset, loaded: dict[str, Any]) -> None:

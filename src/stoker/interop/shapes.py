@@ -38,13 +38,13 @@ class Leaf(NamedTuple):
         fits = (len(offsets), values.ndim) == (self.ragged_rank, len(self.shape))
         if not fits or any(size not in (None, found) for size, found in zip(self.shape, values.shape, strict=True)):
             raise DataError(
-                f"{self.path} has shape {values.shape}, but the first elements gave TensorFlow {self.shape}. "
-                "Use padded_batch, whose axes may vary, or map the elements to one shape."
+                f"{self.path} has shape {values.shape}, but TensorFlow was told {self.shape}. Map the elements to "
+                "one shape, or pass to_tensorflow(output_signature=) with None for each axis that varies."
             )
         if values.size and (not np.can_cast(values.dtype, self.dtype) or _is_text(values) != (self.dtype == object)):
             raise DataError(
-                f"{self.path} is {values.dtype}, but the first elements gave TensorFlow {self.dtype}. "
-                "Map the elements to one type."
+                f"{self.path} is {values.dtype}, but TensorFlow was told {self.dtype}. Map the elements to "
+                "one type, or pass to_tensorflow(output_signature=) with a type that holds them all."
             )
         return [values.astype(self.dtype, copy=False), *offsets]
 
@@ -135,7 +135,7 @@ def _leaves_of(element: Any, layout: nests.Layout, path: str = "element") -> lis
         return [element]
     if branch is None or wanted is None or {*branch.keys} != {*wanted.keys}:
         raise DataError(
-            f"{path} has {list(branch.keys) if branch else 'no parts'}, but in the first element it had "
+            f"{path} has {list(branch.keys) if branch else 'no parts'}, but TensorFlow was told of "
             f"{list(wanted.keys) if wanted else 'no parts'}. Map every element to the same structure."
         )
     pairs = zip(wanted.keys, layout.children, strict=True)

@@ -5,22 +5,42 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
+from stoker.errors import PipelineError
 from stoker.interop.frameworks import framework
 from stoker.interop.shapes import Leaf, Signature, plain, signature_of
-from stoker.interop.steering import counted_pass, length_or_none
 from stoker.loader.loader import Loader
+from stoker.loader.steering import counted_pass, length_or_none
 from stoker.plan.node import Node
+from stoker.runtime import nests
 
 tf = framework("tensorflow", "to_tensorflow()")
 
 
-def to_tensorflow(node: Node, loader: Loader) -> Any:
+def to_tensorflow(node: Node, loader: Loader, specs: Any) -> Any:
+    signature = signature_of(node, lambda element: element) if specs is None else _stated(specs)
     length = length_or_none(loader)
-    dataset = dataset_of(
-        node, signature_of(node, lambda element: element), lambda: counted_pass(loader, length), length
-    )
+    dataset = dataset_of(node, signature, lambda: counted_pass(loader, length), length)
     dataset.loader = loader
     return dataset
+
+
+def _stated(specs: Any) -> Signature:
+    layout, leaves = nests.flatten(specs)
+    pairs = zip(layout.paths("element"), leaves, strict=True)
+    return Signature(layout, [None if spec is None else _leaf(path, spec) for path, spec in pairs])
+
+
+def _leaf(path: str, spec: Any) -> Leaf:
+    if not isinstance(spec, tf.TensorSpec | tf.RaggedTensorSpec) or spec.shape.rank is None:
+        raise PipelineError(
+            f"output_signature gives {spec!r} for {path}. Give a tf.TensorSpec or a tf.RaggedTensorSpec, with None in "
+            "its shape for each axis that varies."
+        )
+    shape, ragged_rank = tuple(spec.shape.as_list()), getattr(spec, "ragged_rank", 0)
+    shape = (None, *shape[ragged_rank + 1 :]) if ragged_rank else shape
+    return Leaf(path, np.dtype(spec.dtype.as_numpy_dtype), shape, ragged_rank)
 
 
 def dataset_of(node: Node, signature: Signature, one_pass: Callable[[], Iterator[Any]], length: int | None) -> Any:

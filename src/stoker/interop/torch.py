@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from stoker.errors import StateError
-from stoker.interop import steering
-from stoker.interop.board import Board
 from stoker.interop.frameworks import framework
-from stoker.interop.torch_worker import WorkerPass, resumed_place
+from stoker.interop.torch_worker import WorkerPass, refuse_inherited_ray, resumed_place
+from stoker.loader import steering
+from stoker.loader.board import Board
 from stoker.loader.iterator import Pass
 from stoker.loader.loader import Loader
+from stoker.loader.shared import SharedLoader
 from stoker.loader.state import Place
 from stoker.operators.distribute import Distribute
 from stoker.plan.node import Node, rewritten
@@ -37,7 +37,7 @@ def to_torch(node: Node, loader: Loader) -> TorchDataset:
 
 class TorchDataset(_IterableDataset):  # type: ignore[misc]
     def __init__(self, node: Node, settings: Settings, board: Board, ranked: Node | None = None) -> None:
-        self.loader: Loader = _SharedLoader(node, settings, board)
+        self.loader: Loader = SharedLoader(node, settings, board, _trainer)
         self._node, self._board = node, board
         self._ranked = {os.getpid(): ranked}  # It does not hold in the workers that a spawned rank forks.
         self._start = Place(0)  # of the latest pass in this process
@@ -58,6 +58,9 @@ class TorchDataset(_IterableDataset):  # type: ignore[misc]
         if worker is None:
             self._start = steering.next_place(self.loader)
             return self._elements(iter(self.loader))
+        settings = steering.settings_of(self.loader)
+        if os.getpid() not in self._ranked:
+            refuse_inherited_ray(self._node, settings)
         self._rounds += 1
         resumed, self._resumed = self._resumed, None
         name = f"{worker.seed - worker.id} {worker.num_workers} {self._rounds}"
@@ -65,7 +68,7 @@ class TorchDataset(_IterableDataset):  # type: ignore[misc]
         start = self._board.join(_trainer(), name, worker.id, place)
         self._pass = WorkerPass(start, worker.id, worker.num_workers, resumed)
         node = self._ranked.get(os.getpid()) or self._node
-        return map(_tensors, self._pass.elements(node, steering.settings_of(self.loader)))
+        return map(_tensors, self._pass.elements(node, settings))
 
     def _elements(self, elements: Pass) -> Iterator[Any]:
         for given, element in enumerate(elements, 1):
@@ -112,41 +115,6 @@ def _trainer() -> int:
     """The process that the batches are for."""
     parent = multiprocessing.parent_process() if torch.utils.data.get_worker_info() else None
     return parent.pid if parent and parent.pid else os.getpid()
-
-
-class _SharedLoader(Loader):
-    """Keeps the start of its next pass on the board, where workers read it and move it on."""
-
-    def __init__(self, root: Node, settings: Settings, board: Board) -> None:
-        self._board = Board(Place(0))  # The base class starts at epoch 0, which must not reach a board in use.
-        super().__init__(root, settings)
-        self._board = board
-
-    @property
-    def _next(self) -> Place:
-        return self._board.next_place(_trainer())
-
-    @_next.setter
-    def _next(self, place: Place) -> None:
-        self._board.move(_trainer(), place)
-
-    def _move(self, place: Place) -> None:
-        super()._move(place)
-        self._board.reclaim(_trainer())
-
-    def __iter__(self) -> Pass:
-        if self._board.in_workers(_trainer()):
-            self._move(self._next)
-        return super().__iter__()
-
-    def state_dict(self) -> dict[str, Any]:
-        if self._board.in_workers(_trainer()):
-            raise StateError(
-                "The latest pass ran in a DataLoader's workers, which read ahead by an unknown amount, so no state "
-                "would be right. Pass num_workers=0, since the pipeline runs in parallel by itself, or use torchdata's "
-                "StatefulDataLoader. Between epochs, call set_epoch() with the next one first."
-            )
-        return super().state_dict()
 
 
 def _tensors(element: Any) -> Any:

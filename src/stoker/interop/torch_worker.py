@@ -8,12 +8,13 @@ from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
 
-from stoker.errors import StateError
-from stoker.interop import steering, turns
+from stoker.errors import PipelineError, StateError
+from stoker.interop import turns
+from stoker.loader import steering
 from stoker.loader.loader import Loader
 from stoker.loader.state import Place
-from stoker.machine import limits
 from stoker.plan.node import Node
+from stoker.plan.stage import Apply
 from stoker.runtime.run import Settings
 
 FORMAT = "stoker.worker"
@@ -26,6 +27,16 @@ def resumed_place(state: Any, worker: int, workers: int) -> Place:
             "it was saved with. With num_workers=0, a state fits any number of workers later."
         )
     return Place(*state["start"])
+
+
+def refuse_inherited_ray(root: Node, settings: Settings) -> None:
+    """For a forked worker, which has its parent's connection to Ray but none of its threads."""
+    executors = {settings.executor, *(node.step.overrides.executor for node in root.walk() if isinstance(node, Apply))}
+    if "ray" in executors and (ray := sys.modules.get("ray")) and ray.is_initialized():
+        raise PipelineError(
+            'executor="ray" cannot use the connection that a forked DataLoader worker inherits. Pass num_workers=0: '
+            "the pipeline runs in parallel by itself."
+        )
 
 
 class WorkerPass:
@@ -41,10 +52,12 @@ class WorkerPass:
         turns.refuse_votes(root)
         # A state from the middle of an epoch is that of the whole pipeline.
         whole = self._start.cursor is not None or self._workers == 1
-        share = None if whole else turns.share_of(root, self._worker, self._workers, _batch_size())
+        size = None if whole else _batch_size()
+        share = turns.share_of(root, self._worker, self._workers, size) if size else None
         if share is None and self._worker:
             return
-        with Loader(share or root, self._divided(settings) if share else settings) as loader:
+        loader = Loader(share, self._divided(settings), self._workers) if share else Loader(root, settings)
+        with loader:
             steering.move(loader, self._start)
             if self._saved:
                 loader.load_state_dict(self._saved)
@@ -55,7 +68,7 @@ class WorkerPass:
     def _divided(self, settings: Settings) -> Settings:
         return dataclasses.replace(
             settings,
-            workers=max((settings.workers or limits.cores()) // self._workers, 1),
+            workers=settings.workers and max(settings.workers // self._workers, 1),
             memory=settings.memory and settings.memory // self._workers,
             progress=False,
         )
@@ -65,11 +78,18 @@ class WorkerPass:
         return {"format": FORMAT, "worker": [self._worker, self._workers], "start": list(self._start), "loader": own}
 
 
-def _batch_size() -> int:
-    """The DataLoader's, which only the frame that fetches knows. With any other, each element would still come once,
-    but in another order, and with a short batch from each worker."""
+def _batch_size() -> int | None:
+    """How many elements the DataLoader takes from a worker at a time, which only the frame that fetches knows.
+
+    None where torch is not as expected. The work is then not shared out, so the batches are right all the same.
+    """
     frame: FrameType | None = sys._getframe()
     while frame and not (frame.f_code.co_name == "fetch" and "possibly_batched_index" in frame.f_locals):
         frame = frame.f_back
-    indexes = frame.f_locals["possibly_batched_index"] if frame else None
-    return len(indexes) if isinstance(indexes, list) else 1
+    if frame is None:
+        return None
+    indexes = frame.f_locals["possibly_batched_index"]
+    batches = getattr(frame.f_locals.get("self"), "auto_collation", None)
+    if batches is False:
+        return 1
+    return len(indexes) if batches and isinstance(indexes, list) else None

@@ -30,12 +30,14 @@ if TYPE_CHECKING:
 _LEAST_DEFAULT_BUDGET = 16_000_000
 
 
-def default_budget() -> int:
-    return max(min(limits.memory() // 4, limits.free_memory() // 2) // ranks.on_this_machine(), _LEAST_DEFAULT_BUDGET)
+def default_budget(sharers: int = 1) -> int:
+    whole = min(limits.memory() // 4, limits.free_memory() // 2)
+    return max(whole // (ranks.on_this_machine() * sharers), _LEAST_DEFAULT_BUDGET)
 
 
-def new_resources(settings: Settings) -> Resources:
-    return Resources(settings, limits.cores(), default_budget())
+def new_resources(settings: Settings, sharers: int = 1) -> Resources:
+    """`sharers`: the processes between which this rank's cores and default budget are divided."""
+    return Resources(settings, max(limits.cores() // sharers, 1), default_budget(sharers))
 
 
 def _lap_of(epoch: int) -> int:
@@ -83,9 +85,9 @@ class Loader:
     [[2, 3], [4, 5]]
     """
 
-    def __init__(self, root: Node, settings: Settings) -> None:
+    def __init__(self, root: Node, settings: Settings, sharers: int = 1) -> None:
         self._root = root
-        self._resources = new_resources(settings)
+        self._resources = new_resources(settings, sharers)
         self._history = History(self._resources)
         if profiling.current:
             profiling.current.loader(chain_label(root), self._history)

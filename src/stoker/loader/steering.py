@@ -1,4 +1,4 @@
-"""Steers a loader for a framework that peeks, reads ahead or stops by counting. Adapters reach into one only here."""
+"""Steers a loader for a framework that peeks, reads ahead or stops by counting. These calls are for adapters."""
 
 from __future__ import annotations
 

@@ -1,0 +1,48 @@
+"""A loader that keeps the start of its next pass on a board, where a DataLoader's workers read it and move it on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from stoker.errors import StateError
+from stoker.loader.board import Board
+from stoker.loader.iterator import Pass
+from stoker.loader.loader import Loader
+from stoker.loader.state import Place
+from stoker.plan.node import Node
+from stoker.runtime.run import Settings
+
+
+class SharedLoader(Loader):
+    def __init__(self, root: Node, settings: Settings, board: Board, trainer: Callable[[], int]) -> None:
+        self._trainer = trainer  # gives the process that the batches are for
+        self._board = Board(Place(0))  # The base class starts at epoch 0, which must not reach a board in use.
+        super().__init__(root, settings)
+        self._board = board
+
+    @property
+    def _next(self) -> Place:
+        return self._board.next_place(self._trainer())
+
+    @_next.setter
+    def _next(self, place: Place) -> None:
+        self._board.move(self._trainer(), place)
+
+    def _move(self, place: Place) -> None:
+        super()._move(place)
+        self._board.reclaim(self._trainer())
+
+    def __iter__(self) -> Pass:
+        if self._board.in_workers(self._trainer()):
+            self._move(self._next)
+        return super().__iter__()
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._board.in_workers(self._trainer()):
+            raise StateError(
+                "The latest pass ran in a DataLoader's workers, which read ahead by an unknown amount, so no state "
+                "would be right. Pass num_workers=0, since the pipeline runs in parallel by itself, or use torchdata's "
+                "StatefulDataLoader. Between epochs, call set_epoch() with the next one first."
+            )
+        return super().state_dict()
