@@ -1,4 +1,4 @@
-"""A folder of JPEG files like those of ImageNet: near 500 x 375 and 110 kB, with detail at every scale."""
+"""A folder of JPEG files like those of ImageNet: near 500 x 375 and 100 kB, with detail at every scale."""
 
 from __future__ import annotations
 
