@@ -228,11 +228,13 @@ class Placement:
 
     def _ready_on_ray(self, context: Context) -> OnRay:
         from stoker.runtime.cluster.remote import OnRay
+        from stoker.runtime.cluster.stacking import Stacking
 
         with self._engaging:
             remote = self._on_ray
             if remote is None or remote.lifetime is not context.lifetime.root:
-                remote = self._on_ray = OnRay(self._task, self._noted, self.name, context.lifetime)
+                task = Stacking(self._task) if self.pace.batch_size > 1 else self._task
+                remote = self._on_ray = OnRay(task, self._noted, self.name, context.lifetime)
             self.tuner.follow(remote.cluster.cpus())
         return remote
 
