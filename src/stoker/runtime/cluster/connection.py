@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import importlib
 import logging
 import math
 import os
@@ -26,6 +27,7 @@ _GRACE_SECONDS = 1.0  # for a cancelled task to end by itself, which saves its w
 _LOOK_SECONDS = 1.0
 _CONNECTING_SECONDS = 10.0
 _WARNING_SECONDS = 10.0
+_QUIET_SECONDS = 600.0  # after a warning
 _WAIT_VARIABLE, _WAIT_SECONDS = "STOKER_RAY_WAIT_SECONDS", 60
 _MOST_LOSSES = 5  # of nodes, each after all of Ray's own retries
 
@@ -41,7 +43,7 @@ def connect(lifetime: Lifetime) -> Cluster:
         lifetime.check()
     try:
         if not ray.is_initialized():
-            _join(ray, os.environ.get("RAY_ADDRESS", ""))
+            _join(ray, os.environ.get("RAY_ADDRESS") or _started_here())
         if _cluster is None or not _cluster.connected:
             _cluster = Cluster(ray)
         return _cluster
@@ -49,11 +51,17 @@ def connect(lifetime: Lifetime) -> Cluster:
         _connecting.release()
 
 
-def _join(ray: Any, address: str) -> None:
+def _started_here() -> str | None:
+    """The address that `ray start` has left. "auto" would also join a cluster that another program keeps for itself."""
+    address: str | None = importlib.import_module("ray._private.services").find_bootstrap_address(None)
+    return address
+
+
+def _join(ray: Any, address: str | None) -> None:
     if not address:
         raise WorkerError(
-            'executor="ray" needs a Ray cluster. Call ray.init(address=...) first, or set RAY_ADDRESS. For the cores '
-            'of this host alone, pass executor="processes".'
+            'executor="ray" needs a Ray cluster. Call ray.init() first, set RAY_ADDRESS, or run `ray start` on this '
+            'host. For its cores alone, pass executor="processes".'
         )
     try:
         place = urlsplit(address if "://" in address else f"//{address}")
@@ -62,7 +70,7 @@ def _join(ray: Any, address: str) -> None:
         ray.init(address=address)
     except (OSError, ValueError, RuntimeError) as error:
         raise WorkerError(
-            f"The Ray cluster at RAY_ADDRESS={address} cannot be joined: {error}. Check the address with `ray status`."
+            f"The Ray cluster at {address} cannot be joined: {error}. Check it with `ray status`, or set RAY_ADDRESS."
         ) from error
 
 
@@ -89,9 +97,9 @@ class Cluster:
         # An environment of their own keeps these workers apart from those that run the user's other tasks.
         options = {"num_cpus": 1, "max_retries": ATTEMPTS - 1, "runtime_env": {"env_vars": variables()}}
         self._functions = {count: ray.remote(num_returns=count, **options)(_entry()) for count in (1, 2)}
-        self._cpus, self._looked = 0, -math.inf
+        self._counts: dict[str, tuple[float, float]] = {}  # of CPUs, each with when it was asked for
         self._answered = 0.0  # when a task last ended
-        self._warned = False
+        self._warned = -math.inf  # when
         # Run again, and now before Ray's own handler, so that no thread is inside Ray as it shuts down.
         atexit.register(lifetimes.close_all)
 
@@ -110,9 +118,14 @@ class Cluster:
 
     def cpus(self) -> int:
         """Those of the nodes that are alive."""
-        if monotonic() > self._looked + _LOOK_SECONDS:
-            self._cpus, self._looked = int(self.ray.cluster_resources().get("CPU", 0)), monotonic()
-        return self._cpus
+        return int(self._count("cluster_resources"))
+
+    def _count(self, query: str) -> float:
+        count, asked = self._counts.get(query, (0, -math.inf))
+        if monotonic() > asked + _LOOK_SECONDS:
+            count = getattr(self.ray, query)().get("CPU", 0)
+            self._counts[query] = count, monotonic()
+        return count
 
     def submit(self, arguments: Sequence[Any], returns: int = 1) -> list[Any]:
         self._check()
@@ -157,8 +170,10 @@ class Cluster:
             while not self.ray.wait([reference], timeout=_TICK_SECONDS, fetch_local=False)[0]:
                 lifetime.check()
                 if (now := monotonic()) > looked + _LOOK_SECONDS:
-                    looked, idle_since = now, max(idle_since, self._answered) if self._is_full(first) else now
-                    self._complain(name, now - idle_since)
+                    looked, idle_since = now, max(idle_since, self._answered)
+                    if self._count("available_resources") >= 1:
+                        idle_since = now
+                    self._complain(name, now - idle_since, first or not self.cpus())
             self._answered, seconds = monotonic(), 2 * _TICK_SECONDS
             while True:  # Each time-out starts the transfer again, so they grow.
                 with contextlib.suppress(self._ray.exceptions.GetTimeoutError):
@@ -171,10 +186,8 @@ class Cluster:
             self.cancel(reference)
             raise
 
-    def _is_full(self, first: bool) -> bool:
-        return not self.cpus() or (first and self.ray.available_resources().get("CPU", 0) < 1)
-
-    def _complain(self, name: str, waited: float) -> None:
+    def _complain(self, name: str, waited: float, starved: bool) -> None:
+        """`starved`: the task is known not to be running. Ray does not say whose tasks hold its CPUs."""
         given = os.environ.get(_WAIT_VARIABLE) or _WAIT_SECONDS
         try:
             patience = float(given)
@@ -182,11 +195,21 @@ class Cluster:
             raise PipelineError(f"{_WAIT_VARIABLE} must be a number of seconds, but is {given!r}.") from None
         state = f"all its {self.cpus()} CPUs are taken, as by actors" if self.cpus() else "no node of it has a CPU"
         what = f"{name} has waited {waited:.0f} s for a free CPU on the Ray cluster, but {state}."
-        if waited > patience:
+        if not starved:
+            if waited > patience:
+                self._warn(
+                    f"{name} has had no result from Ray for {waited:.0f} s, and all {self.cpus()} CPUs are taken: by "
+                    "its own slow tasks, or by other work. It goes on waiting. Look at `ray status`."
+                )
+        elif waited > patience:
             raise WorkerError(f"{what} Free one or add a node. If nodes are on their way, raise {_WAIT_VARIABLE}.")
-        if waited > _WARNING_SECONDS and not self._warned:
-            self._warned = True
-            logging.getLogger("stoker").warning(f"{what} It gives up after {patience:g} s.")
+        elif waited > _WARNING_SECONDS:
+            self._warn(f"{what} It gives up after {patience:g} s.")
+
+    def _warn(self, text: str) -> None:
+        if monotonic() > self._warned + _QUIET_SECONDS:
+            self._warned = monotonic()
+            logging.getLogger("stoker").warning(text)
 
     def cancel(self, reference: Any) -> None:
         """Interrupts a task, and has Ray kill its worker if that does not end it."""
