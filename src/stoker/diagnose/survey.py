@@ -73,6 +73,8 @@ class Survey:
         if isinstance(node, FromGenerator) and not self._inline:
             why = "a generator is sequential"
             place = _Place(self._new_lane(Lane()), "1 thread", cached=place.cached, why=why)
+        if isinstance(node, Scan) and node.afar:
+            place = dataclasses.replace(place, words="Ray")
         if isinstance(node, Expand):
             inputs = self._visit_inner(node, inputs, place)
         return self._add(node, inputs, place) if node.shown else inputs
@@ -215,6 +217,8 @@ def inherit_meters(old_plan: Node, old: Resources, plan: Node, resources: Resour
 def _name_of(owner: Node | Step) -> str:
     if isinstance(owner, Collate) and owner.function:
         return f"{owner.call[:-1]}, collate_fn={owner.function.name.partition('(')[2]}"
+    if isinstance(owner, Scan):  # A stage has one name, wherever it runs.
+        owner = dataclasses.replace(owner, afar=False)
     if not isinstance(owner, Gather):
         return owner.label()
     # What it runs has a name of its own, as has what fills a cache.

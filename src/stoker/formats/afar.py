@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator
+from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from stoker.errors import WorkerError
 from stoker.formats.splits import MOST_LANES, Route
 from stoker.formats.streams import FileStream
 from stoker.plan.node import Scope
+from stoker.runtime import statistics
 from stoker.runtime.chunk import TAG_FIELDS, Chunk, Failure, Rows, State, Trail
 from stoker.runtime.cluster import held
 from stoker.runtime.cluster.remote import Begun, OnRay
@@ -27,6 +29,7 @@ from stoker.runtime.run import Context, Resources, Settings
 
 # Stretches grow, so that the first batch comes soon. A split that cannot seek is read at once, if it can be.
 _FIRST_BYTES, _MOST_BYTES, _WHOLE_BYTES = 1 << 20, 32 << 20, 1 << 30
+_FIRST_REMOTE_BYTES = 16 << 20  # The block in which a stretch ends is fetched again for the next.
 _MOST_ROWS, _WHOLE_ROWS, _STEP_ROWS = 1 << 16, 1 << 22, 1 << 12
 
 _remotes: dict[tuple[FileStream, Lifetime], OnRay] = {}  # for each pass, however often a repeat opens the stream
@@ -46,6 +49,7 @@ class _Stretch(NamedTuple):
     trail: Trail | None
     more: bool  # rows may follow
     failure: Failure | None  # what the cursor raised after these rows
+    cost: statistics.Totals
 
 
 def _letter(content: object) -> Chunk:
@@ -65,9 +69,10 @@ class _Reading:
         resources = Resources(Settings(workers=1, memory=self.memory), 1, self.budget)
         scope = Scope(resources, Lifetime(context.lifetime), lap, careful=careful)
         chunks, rows, size, more, failure = list[Chunk](), 0, 0, False, None
+        meter = statistics.Meter()
         try:
             cursor = next(self.source.open_route(Route([(split, state)], 1, strided, most_bytes), scope))
-            while not more and (chunk := cursor.read(_STEP_ROWS)):
+            while not more and (chunk := meter.measure(cursor.read, _STEP_ROWS)):
                 chunks.append(chunk)
                 rows, size = rows + len(chunk), size + chunk.nbytes()
                 more = size >= most_bytes or rows >= (_MOST_ROWS if self.source.seeks else _WHOLE_ROWS)
@@ -77,11 +82,11 @@ class _Reading:
             scope.lifetime.stop()
             resources.close()
         if not chunks:
-            yield _letter(_Stretch(0, None, False, failure))
+            yield _letter(_Stretch(0, None, False, failure, meter.read()))
             return
         whole = Chunk.join(chunks)
         held.left.append((whole.block, rows))
-        yield Chunk(Rows([_Stretch(size, whole.trail, more, failure)], 0), whole.tags, whole.failures)
+        yield Chunk(Rows([_Stretch(size, whole.trail, more, failure, meter.read())], 0), whole.tags, whole.failures)
 
 
 class Afar:
@@ -101,7 +106,8 @@ class Afar:
         self._remote = remote
 
     def _first(self, split: int, state: State | None, strided: bool) -> _Request:
-        size = _FIRST_BYTES if self._source.seeks else _WHOLE_BYTES
+        source = self._source
+        size = _WHOLE_BYTES if not source.seeks else _FIRST_REMOTE_BYTES if source.files.remote else _FIRST_BYTES
         return _Request(split, state, strided, self._scope.lap, self._scope.careful, size)
 
     def begin(self, request: _Request) -> Begun:
@@ -119,6 +125,13 @@ class Afar:
             return _Stretches(self, self._source, *begun.popleft())
 
         return map(open_stop, range(len(route.stops)))
+
+
+def _count(waited: float, cost: statistics.Totals) -> None:
+    """Tells the reader's meter what a task has read. A wait for its turn on the cluster is no fault of storage."""
+    own = min(waited, cost.seconds)
+    statistics.waited_for_input(waited - own)
+    statistics.waited_for_storage(own * cost.storage_seconds / (cost.seconds or 1), cost.storage_bytes, cost.requests)
 
 
 class _Stretches(Cursor):
@@ -143,12 +156,14 @@ class _Stretches(Cursor):
     def _collected(self) -> Chunk | None:
         begun, self._begun = self._begun, None
         if begun:
+            start = perf_counter()
             try:
                 done, reference, node = begun.result()
             except Unfit as unfit:
                 raise WorkerError(f'{self._source.label()} cannot run on Ray: {unfit}. Use "threads".') from None
             chunk = done.chunk
-            size, trail, more, self._failure = chunk.block.rows()[0]
+            size, trail, more, self._failure, cost = chunk.block.rows()[0]
+            _count(perf_counter() - start, cost)
             if self._failure:
                 node.locate(self._failure.error)
             if more:
