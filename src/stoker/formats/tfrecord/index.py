@@ -131,6 +131,9 @@ class RecordIndex:
         with self._mending:
             old, (name, stamp) = self._entries[number], self._identify(number)
             entry = self._load(os.path.join(self._home.name, name), stamp, old.size)
+            if (entry is None or entry == old) and self._folder and self._folder.access:
+                self._listing = None  # It is older than the indexes that were built since, so each is asked for.
+                entry = self._adopted(number, name, stamp)
             if entry is None or entry == old:
                 entry = self._build(number, name, stamp)
             if entry.records != old.records:
