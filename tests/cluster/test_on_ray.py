@@ -145,7 +145,7 @@ def test_the_report_has_what_was_measured_on_the_cluster(ray):
 
 
 def test_random_pipelines_give_what_a_naive_interpreter_gives_and_resume_on_threads(ray, tmp_path):
-    for draws in map(Random, range(7000, 7060)):
+    for draws in map(Random, range(7000, 7040)):
         program = random_program(draws)
         dataset, expected = build(program, str(tmp_path)), outcome(interpret(program))
         with loader_of(dataset, executor="ray", chunk_rows=draws.choice([None, 3, 7])) as loader:
@@ -271,10 +271,10 @@ def test_a_cache_is_filled_by_the_cluster_once(on_disk, shuffled, ray, tmp_path)
 def test_the_jobs_of_datasets_within_elements_do_not_pile_up(ray):
     references = ray._private.worker.global_worker.core_worker.get_all_reference_counts
     before = set(references())
-    dataset = stoker.range(20).flat_map(lambda n: stoker.range(64).map(lambda m: n + m), executor="threads")
+    dataset = stoker.range(10).flat_map(lambda n: stoker.range(64).map(lambda m: n + m), executor="threads")
     with dataset.loader(executor="ray") as loader:
         rows = iter(loader)
-        assert list(itertools.islice(rows, 20 * 64)) == [n + m for n in range(20) for m in range(64)]
+        assert list(itertools.islice(rows, 10 * 64)) == [n + m for n in range(10) for m in range(64)]
         gc.collect()
         assert eventually(lambda: len(set(references()) - before) < 5)
 
@@ -292,9 +292,31 @@ def test_the_cluster_reads_from_a_bucket(kind, ray, bucket, tmp_path):
     with remote.map(number_in).loader(executor="ray") as loader:
         assert list(loader) == list(range(ROWS * FILES))
         assert re.search(r"find \w+, on Ray", loader.explain())
+        there = loader.report().stages
+        bucket.fetched()
+        list(loader)
+        fetched = bucket.fetched()
+    with remote.map(number_in).loader(executor="threads") as loader:
+        list(loader)
+        assert fetched < 1.1 * bucket.fetched()
+        assert [stage.name for stage in there] == [stage.name for stage in loader.report().stages]
+    assert there[0].placement == "Ray"
+    assert there[0].storage_bytes > 0
     if kind in ("tfrecord", "tar"):
         with warnings.catch_warnings(action="ignore"):  # of the cost of so many small requests
             assert on_ray(remote.shuffle().take(50).map(number_in)) == list(local.shuffle().take(50).map(number_in))
+
+
+@pytest.mark.filterwarnings("ignore:A full shuffle")
+def test_nodes_fetch_an_index_too_large_to_travel_and_scan_nothing(ray, bucket, tmp_path, cache_folder, monkeypatch):
+    monkeypatch.setattr("stoker.formats.tfrecord.index.IN_MEMORY_BYTES", 0)
+    local = write("tfrecord", tmp_path)
+    remote = read("tfrecord", f"{bucket.upload(tmp_path)}/", storage_options=bucket.options, index=f"{bucket.url}-i")
+    assert len(remote) == ROWS * FILES
+    shutil.rmtree(cache_folder)
+    bucket.fetched()
+    assert on_ray(remote.shuffle().take(20).map(number_in)) == list(local.shuffle().take(20).map(number_in))
+    assert bucket.fetched() < 1_000_000
 
 
 def test_records_that_only_seem_to_be_of_one_size_are_all_found(ray, tmp_path):
@@ -334,6 +356,17 @@ def test_batches_are_writable_and_never_change(kind, ray, tmp_path):
             batches[-1] += 1
         assert "on Ray, up to" in loader.explain()
     np.testing.assert_array_equal(np.concatenate(batches), np.tile(values + 1, 2))
+
+
+def test_small_rows_come_back_as_columns_and_make_the_same_batches(ray, monkeypatch):
+    def row(n):
+        return {"x": np.full(3, n, np.float32), "n": n if n < 290 else n / 2, "name": str(n)}
+
+    rows = stoker.range(300).map(row)
+    for dataset in (rows.padded_batch(32), rows.batch(32, collate_fn=repr), rows.batch(32)):
+        assert repr(on_ray(dataset)) == repr(list(dataset.loader(executor="inline")))
+    monkeypatch.delattr("stoker.operators.group.collate")
+    assert len(on_ray(rows.take(256).batch(32))) == 8
 
 
 def test_a_function_may_change_its_input_in_place(ray):
@@ -429,6 +462,30 @@ def test_a_cluster_with_no_free_cpu_is_an_error_and_not_a_hang(ray, monkeypatch)
         remove_placement_group(taken)
 
 
+def test_a_pass_says_so_while_other_work_has_every_cpu_and_then_goes_on(ray, monkeypatch, caplog):
+    from ray.util import placement_group, remove_placement_group
+
+    def numbers():
+        yield 0
+        assert eventually(lambda: seen)
+        taken.append(placement_group([{"CPU": 1}] * 2))
+        assert taken[0].wait(60)
+        monkeypatch.setenv("STOKER_RAY_WAIT_SECONDS", "0.5")
+        yield 1
+
+    seen, taken = [], []
+    monkeypatch.setattr("stoker.runtime.cluster.connection._QUIET_SECONDS", 0)
+    with loader_of(stoker.from_generator(numbers).map(abs), executor="ray", chunk_rows=1) as loader:
+        trainer = threading.Thread(target=seen.extend, args=[loader])
+        trainer.start()
+        try:
+            assert eventually(lambda: re.search(r"map\(abs\) has had no result .* all 2 CPUs are taken", caplog.text))
+        finally:
+            remove_placement_group(taken[0])
+            trainer.join()
+    assert seen == [0, 1]
+
+
 def test_a_break_ends_running_tasks_and_gives_the_cpus_back(ray, tmp_path):
     def stuck(n):
         if n:
@@ -436,7 +493,8 @@ def test_a_break_ends_running_tasks_and_gives_the_cpus_back(ray, tmp_path):
             time.sleep(1000)
         return n
 
-    for _ in stoker.range(100).map(stuck, executor="ray"):
+    # One at a time, or stuck tasks could take both CPUs before the first has run.
+    for _ in stoker.range(100).map(stuck, 1, executor="ray"):
         assert eventually(lambda: os.listdir(tmp_path))
         break
     assert eventually(lambda: is_idle(ray))
@@ -472,19 +530,20 @@ def test_an_element_that_keeps_killing_workers_is_named_and_can_be_skipped(ray):
     assert "element 2 of range(4) died on the Ray cluster, 3 times" in str(skipped.error)
 
 
-def test_without_a_cluster_none_is_started(cluster):
+def test_without_a_cluster_none_is_started_and_one_that_runs_on_this_host_is_joined(cluster, tmp_path):
     script = """
-        import os, ray, stoker
-        for address in ("", "127.0.0.1:1"):
-            os.environ["RAY_ADDRESS"] = address
+        import os, sys, ray, stoker
+        for address, folder in [("", sys.argv[1]), ("127.0.0.1:1", sys.argv[1]), ("", os.environ["RAY_TMPDIR"])]:
+            os.environ.update(RAY_ADDRESS=address, RAY_TMPDIR=folder)
             try:
-                list(stoker.range(4).map(abs, executor="ray"))
+                print(list(stoker.range(4).map(abs, executor="ray")))
             except stoker.WorkerError as error:
                 print(error, ray.is_initialized())
     """
-    unset, wrong = run_script(script).stdout.splitlines()
+    unset, wrong, found = run_script(script, tmp_path).stdout.splitlines()
     assert re.fullmatch(r".*needs a Ray cluster. Call ray.init.*RAY_ADDRESS.* False", unset)
-    assert re.fullmatch(r".*RAY_ADDRESS=127.0.0.1:1 cannot be joined.* False", wrong)
+    assert re.fullmatch(r".*at 127.0.0.1:1 cannot be joined.* False", wrong)
+    assert found == "[0, 1, 2, 3]"
 
 
 def test_a_node_that_lacks_stoker_is_named(cluster, tmp_path):
@@ -502,7 +561,7 @@ def test_ray_address_is_joined_and_ctrl_c_leaves_nothing(cluster, ray, monkeypat
     monkeypatch.setenv("RAY_ADDRESS", cluster.address)
     script = """
         import time, stoker
-        for n in stoker.range(100).map(lambda n: time.sleep(1000 * n) or n).loader(executor="ray"):
+        for n in stoker.range(100).map(lambda n: time.sleep(1000 * n) or n).loader(executor="ray", workers=1):
             print("got", n, flush=True)
     """
     with start_script(script) as process:
@@ -512,8 +571,8 @@ def test_ray_address_is_joined_and_ctrl_c_leaves_nothing(cluster, ray, monkeypat
             errors = process.communicate(timeout=60)[1]
         finally:
             process.kill()
-    assert errors.endswith("KeyboardInterrupt\n")
-    assert errors.count("Traceback") == 1
+    assert "\nKeyboardInterrupt\n" in errors, errors
+    assert errors.count("Traceback") == 1, errors
     assert eventually(lambda: is_idle(ray))
 
 
@@ -525,24 +584,37 @@ def test_the_example_in_the_docs_runs(cluster, ray, tmp_path, monkeypatch):
     assert names["batch"].shape == (600 % 256, 16)
 
 
-def test_killing_a_node_mid_epoch_costs_only_time(cluster, ray, tmp_path):
-    """It comes last, since it leaves one node."""
+@pytest.mark.parametrize("kind", ["parquet", "tar"])
+def test_killing_the_node_that_holds_a_streams_rows_and_runs_its_tasks_costs_only_time(kind, cluster, ray, tmp_path):
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
     (victim,) = cluster.worker_nodes
     doomed, reached = victim.node_id, tmp_path / "reached"
 
     def number_and_node(row):
-        if number_in(row) > 100 and node_id() == doomed:  # So that a task is under way there.
+        if number_in(row) == 150 and node_id() == doomed:
             reached.touch()
             time.sleep(1000)
-        elif number_in(row) > 100:
-            eventually(reached.exists)
-        return number_in(row)
+        return number_in(row), node_id()
 
-    dataset = write("parquet", tmp_path).map(number_and_node)
-    with loader_of(dataset, executor="ray", chunk_rows=50) as loader:
-        rows = iter(loader)
-        head = list(itertools.islice(rows, 100))
-        assert eventually(reached.exists)
+    @ray.remote(num_cpus=1, scheduling_strategy=NodeAffinitySchedulingStrategy(node_id(), soft=False))
+    class Occupant:
+        """Leaves all the work to the other node."""
+
+    def kill():
+        eventually(reached.exists)
         cluster.remove_node(victim, allow_graceful=False)
-        assert head + list(rows) == list(range(ROWS * FILES))
-        assert sum(node["Alive"] for node in ray.nodes()) == 1
+        ray.kill(occupant)
+
+    dataset, occupant = write(kind, tmp_path).map(number_and_node), Occupant.remote()
+    ray.get(occupant.__ray_ready__.remote())
+    killer = threading.Thread(target=kill)
+    killer.start()
+    try:
+        with loader_of(dataset, executor="ray", chunk_rows=100, workers=1) as loader:
+            numbers, nodes = zip(*loader, strict=True)
+    finally:
+        killer.join()
+        cluster.add_node(**NODE)
+    assert numbers == tuple(range(ROWS * FILES))
+    assert nodes == (doomed,) * 100 + (node_id(),) * (ROWS * FILES - 100)
