@@ -41,6 +41,10 @@ class Stream:
     def wait_event(self, event):
         self.enqueue(event.synchronize)
 
+    def wait_stream(self, stream):
+        (event := Event()).record(stream)
+        self.wait_event(event)
+
 
 class Event:
     def __init__(self, blocking=False):

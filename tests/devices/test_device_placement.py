@@ -148,6 +148,13 @@ def test_a_cast_from_or_to_a_dtype_that_the_device_lacks_is_done_on_the_host():
     assert "lacks int64" in numbers().map(T.Cast("int64")).batch(2).to_device(device).explain()
 
 
+@pytest.mark.parametrize(("field", "transform"), [("image", T.RandomFlip()), ("label", T.OneHot(5))])
+def test_unsigned_types_that_torch_has_few_kernels_for_are_transformed_on_the_host(field, transform):
+    for cast in (T.Cast("uint16", key=field), lambda batch: batch | {field: batch[field].astype("uint32")}):
+        host = pictures().batch(5).map(cast).map(transform)
+        assert_same(list(host.to_device("cpu").loader()), list(host.loader()))
+
+
 def test_a_crop_and_resize_stay_with_the_decoding_before_them():
     def encoded(n):
         Image.fromarray(pictures(size=(20 + n, 30)).peek()["image"]).save(file := io.BytesIO(), "JPEG")

@@ -1,5 +1,6 @@
 """The code that drives CUDA, against the slow device. Each safeguard is also taken away, to show that it is tested."""
 
+import pickle
 import threading
 
 import numpy as np
@@ -108,6 +109,25 @@ def test_a_name_with_no_number_is_the_current_device_of_the_thread_that_iterates
     with torch.cuda.device("cuda:1"):
         list(dataset)
     assert {index for _, index, _ in gpu.copies} == {1}
+
+
+def test_a_function_sees_a_tensor_whose_kernel_was_only_queued_when_the_pass_began(gpu):
+    three = torch.ones(1).to(torch.device("cuda:0")) * 3
+    with batches().map(lambda x: x * three, device_ok=True).to_device("cuda").loader(executor="inline") as loader:
+        assert_same(next(iter(loader)), 3 * BATCHES[0])
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize(("layout", "parts"), [(torch.sparse_coo, 2), (torch.sparse_csr, 3), (torch.sparse_csc, 3)])
+def test_the_allocator_is_told_of_each_part_of_a_sparse_tensor(gpu, monkeypatch, layout, parts):
+    told = []
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: told.append(tensor.layout))
+    pytorch.device_for(torch.device("cuda:0")).hand_over([torch.eye(3).to_sparse(layout=layout)], slow_gpu.Event())
+    assert told == [torch.strided] * parts
+
+
+def test_a_dataset_for_a_torch_device_can_be_pickled(gpu):
+    assert_same(list(pickle.loads(pickle.dumps(stoker.range(4).batch(2).to_device("cuda")))), [[0, 1], [2, 3]])
 
 
 def test_pinned_buffers_are_charged_to_the_budget_until_the_pass_ends(gpu):

@@ -83,6 +83,8 @@ def _obstacle(node: Node, device: Device, padded: bool) -> str | None:
         return 'even="pad" repeats a row with its random draws, so they are made before the padding is'
     if isinstance(transform, Cast) and transform.dtype != "bfloat16" and not device.holds(np.dtype(transform.dtype)):
         return f"{device.name} lacks {transform.dtype}"
+    if isinstance(transform, Cast) and transform.dtype != "bfloat16" and not device.computes(np.dtype(transform.dtype)):
+        return f"{device.name} has few kernels for {transform.dtype}"
     return _FUSED if _crops(type(transform)) and _follows_decoding(node.parent) else None
 
 

@@ -31,6 +31,10 @@ class Device(ABC):
     @abstractmethod
     def holds(self, dtype: np.dtype[Any]) -> bool: ...
 
+    def computes(self, dtype: np.dtype[Any]) -> bool:
+        """Whether it has the kernels that transforms need for a dtype, and does not only store and convert it."""
+        return True
+
     def host_array(self, leaf: Any) -> Any:
         """An array that `Lane.upload` takes, or None for what is no array."""
         return as_array(leaf)
@@ -79,6 +83,9 @@ class Lane:
     def active(self) -> contextlib.AbstractContextManager[Any]:
         """Work that this thread starts on the device, within it, goes to the lane."""
         return contextlib.nullcontext()
+
+    def follow_caller(self) -> None:
+        """Its work from now on comes after all that the calling thread has started on the device."""
 
     def upload(self, arrays: Sequence[Any]) -> list[Any]:
         """Returns once the copies have ended, so that no host memory is reused under them."""

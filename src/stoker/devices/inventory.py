@@ -85,7 +85,7 @@ def _torch_device(device: Any) -> Device:
         target = None
     # The CPU is always there, and asking for the others would start their drivers.
     if target is not None and (target.type == "cpu" or (target.index or 0) < pytorch.kinds(torch).get(target.type, 0)):
-        return pytorch.device_for(torch, target)
+        return pytorch.device_for(target)
     hint = ' PyTorch calls a GPU "cuda", also under ROCm.' * (target is None or target.type == "hip")
     raise PipelineError(
         f"There is no device {str(device)!r}. PyTorch {torch.__version__} has {_names(_torch_devices(torch))}.{hint} "

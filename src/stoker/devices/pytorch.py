@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -17,6 +18,14 @@ from stoker.runtime.ragged import Array
 _ALIGNMENT = 64
 _LEAST_PINNED = 1 << 16
 _LACKING_ON_MPS = ("float64", "complex128")
+_BY_ROWS, _BY_COLUMNS = ("crow_indices", "col_indices", "values"), ("ccol_indices", "row_indices", "values")
+_SPARSE_PARTS = {
+    "torch.sparse_coo": ("_indices", "_values"),
+    "torch.sparse_csr": _BY_ROWS,
+    "torch.sparse_bsr": _BY_ROWS,
+    "torch.sparse_csc": _BY_COLUMNS,
+    "torch.sparse_bsc": _BY_COLUMNS,
+}
 
 
 def kinds(torch: Any) -> dict[str, int]:
@@ -31,7 +40,8 @@ def _has(module: Any) -> bool:
     return bool(module.is_available() and module.device_count())
 
 
-def device_for(torch: Any, target: Any) -> Device:
+def device_for(target: Any) -> Device:
+    torch = importlib.import_module("torch")
     streams = target.type != "cpu" and hasattr(getattr(torch, target.type), "Stream")
     return (StreamDevice if streams else TorchDevice)(torch, target)
 
@@ -49,6 +59,9 @@ class TorchDevice(Device):
         self.threaded = target.type != "mps"
         self.how = "tensors share the batch's memory" if target.type == "cpu" else "by a plain copy"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return device_for, (self.target,)
+
     @property
     def argument(self) -> str:
         return repr(self.name)
@@ -56,10 +69,13 @@ class TorchDevice(Device):
     def holds(self, dtype: np.dtype[Any]) -> bool:
         return _holds(self.torch, self.target.type, dtype)
 
+    def computes(self, dtype: np.dtype[Any]) -> bool:
+        return dtype.kind != "u" or dtype.itemsize == 1
+
     def host_array(self, leaf: Any) -> Any:
         if not self.is_array(leaf):
             return super().host_array(leaf)
-        if leaf.device.type == "cpu":
+        if leaf.device.type == "cpu" and not leaf.is_nested:
             with contextlib.suppress(TypeError):  # NumPy has no bfloat16, and no sparse arrays.
                 return leaf.numpy(force=True)
         return leaf
@@ -120,10 +136,15 @@ class StreamDevice(TorchDevice):
     def hand_over(self, arrays: Sequence[Any], ready: Any) -> None:
         stream = self.module.current_stream(self.target)
         stream.wait_event(ready)
-        for tensor in arrays:
+        for tensor in itertools.chain.from_iterable(map(_dense_parts, arrays)):
             # Or the allocator would give its memory to the next copy as soon as the consumer drops it, while
             # the step that reads it is still queued.
             tensor.record_stream(stream)
+
+
+def _dense_parts(tensor: Any) -> list[Any]:
+    """A sparse tensor has no `record_stream`."""
+    return [getattr(tensor, part)() for part in _SPARSE_PARTS.get(str(tensor.layout), ())] or [tensor]
 
 
 @functools.cache
@@ -149,6 +170,9 @@ class _StreamLane(Lane):
         # With the stream alone, leaving would select device 0, and every rank would make a context there.
         with self.device.module.device(self.device.target), self.device.module.stream(self._stream):
             yield
+
+    def follow_caller(self) -> None:
+        self._stream.wait_stream(self.device.module.current_stream(self.device.target))
 
     def upload(self, arrays: Sequence[Any]) -> list[Any]:
         try:
@@ -201,4 +225,5 @@ class _StreamLane(Lane):
 
     def settle(self) -> None:
         if self._latest is not None:
-            self._latest.synchronize()
+            with self.active():  # This may be the thread's first call, and it must not be made on device 0.
+                self._latest.synchronize()

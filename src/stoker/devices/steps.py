@@ -58,7 +58,10 @@ class Route:
 
     def open(self, ledger: Ledger, lifetime: Lifetime, cores: int) -> None:
         root = lifetime.root
-        self._lanes[root] = Lanes(self.tail.device, ledger, lifetime, cores)
+        self._lanes[root] = lanes = Lanes(self.tail.device, ledger, lifetime, cores)
+        if self.tail.steps:  # A function may use tensors whose kernels the consumer has only queued.
+            for lane in lanes.all:
+                lane.follow_caller()
 
         def close() -> None:
             self._lanes.pop(root, None)

@@ -25,7 +25,7 @@ from stoker.runtime.run import Context
 from stoker.transforms import arrays, fields
 from stoker.transforms.geometric import Geometric
 from stoker.transforms.step import TransformStep
-from stoker.transforms.values import Cast
+from stoker.transforms.values import Cast, Normalize
 
 
 class Members:
@@ -86,7 +86,12 @@ class Tail:
         """Whether a step from `first` on would meet a field that it can only handle on the host."""
         if any(_casts_down(step, value, self.device) for step in self.steps[first:]):
             return True
-        if not any(map(_is_ragged, nests.flatten(value)[1])):
+        leaves = nests.flatten(value)[1]
+        if any(isinstance(leaf, np.ndarray) and not self.device.computes(leaf.dtype) for leaf in leaves):
+            transforms = (step.transform for step in self.steps[first:] if isinstance(step, TransformStep))
+            if not all(isinstance(each, Cast | Normalize) for each in transforms):  # These begin by converting.
+                return True
+        if not any(map(_is_ragged, leaves)):
             return False
         before = len(self.cut.before)
         return any(_meets_ragged(step, value, n < before) for n, step in enumerate(self.steps) if n >= first)
