@@ -79,6 +79,27 @@ def lite_doubler(path, *, batch=-1, width=3, quantised=False, signature=False):
         given.name, taken.name, taken.tensorIndex = "features", "doubled", 1
         named.signatureKey, named.inputs, named.outputs = "serving_default", [given], [taken]
         model.signatureDefs = [named]
+    return _write_lite(path, model)
+
+
+def lite_dense(path, weight):
+    """y = x @ weight."""
+    tensors, (width, height) = [], weight.shape
+    for name, shape, buffer in (("x", [-1, width], 0), ("w", [height, width], 1), ("y", [-1, height], 0)):
+        tensors.append(each := lite.TensorT())
+        each.name, each.shape, each.shapeSignature, each.buffer = name, [abs(size) for size in shape], shape, buffer
+    dense, graph, model, data = lite.OperatorT(), lite.SubGraphT(), lite.ModelT(), lite.BufferT()
+    dense.inputs, dense.outputs = [0, 1, -1], [2]
+    dense.builtinOptionsType = lite.BuiltinOptions.FullyConnectedOptions
+    dense.builtinOptions, code = lite.FullyConnectedOptionsT(), lite.OperatorCodeT()
+    code.builtinCode = code.deprecatedBuiltinCode = lite.BuiltinOperator.FULLY_CONNECTED
+    data.data = np.frombuffer(weight.T.tobytes(), np.uint8)
+    graph.tensors, graph.inputs, graph.outputs, graph.operators = tensors, [0], [2], [dense]
+    model.version, model.subgraphs, model.buffers, model.operatorCodes = 3, [graph], [lite.BufferT(), data], [code]
+    return _write_lite(path, model)
+
+
+def _write_lite(path, model):
     builder = flatbuffers.Builder()
     builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
     path.write_bytes(builder.Output())

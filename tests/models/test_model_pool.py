@@ -1,6 +1,7 @@
 """Models that take turns in a budget."""
 
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -10,13 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import onnx
 import psutil
 import pytest
-from models_kit import layers, lite_doubler, outer_product, rows, through
-from processes import eventually
+from models_kit import layers, lite_dense, lite_doubler, outer_product, rows, tensor, through, write
+from processes import eventually, run_script
 
 import stoker
-from stoker.models import ModelPool, Predict, runtimes
+from stoker.models import ModelPool, Predict, runtimes, trial
 
 WIDTHS, SIZE = (512,) * 25, 24 * 512 * 512 * 4  # 25 MB, in pieces that malloc would keep
 X = rows(4, 512)
@@ -52,7 +54,7 @@ def watch(script, *arguments):
 
 def test_ten_models_cycle_through_room_for_three(ten, tmp_path):
     paths, expected = ten
-    budget = int(5.5 * SIZE)  # Two, and a third while it loads.
+    budget = int(3.5 * SIZE)
     np.savez(tmp_path / "data.npz", x=X, expected=expected)
     layers(tmp_path / "tiny.onnx")
     script = """
@@ -90,8 +92,75 @@ def test_ten_models_cycle_through_room_for_three(ten, tmp_path):
     assert left < SIZE / 3
 
 
+@pytest.mark.parametrize("form", ["initializer", "constant of floats", "tflite"])
+def test_one_large_weight_fits_in_half_as_much_again(tmp_path, form):
+    weight, path = rows(512, 8000), tmp_path / "m.onnx"
+    product, ends = onnx.helper.make_node("MatMul", ["x", "w"], ["y"]), ([tensor(n, "f4", None)] for n in "xy")
+    if form == "tflite":
+        path = lite_dense(tmp_path / "m.tflite", weight)
+    elif form == "initializer":
+        write(tmp_path / "blob", [product], *ends, {"w": weight}, format="protobuf")
+        path.symlink_to(tmp_path / "blob")
+    else:
+        value = onnx.helper.make_tensor("w", onnx.TensorProto.FLOAT, weight.shape, weight)
+        write(path, [onnx.helper.make_node("Constant", [], ["w"], value=value), product], *ends)
+    with ModelPool(int(1.5 * weight.nbytes)) as pool:
+        np.testing.assert_allclose(Predict(path, pool=pool)(X), X @ weight, atol=1e-3)
+        assert pool.loaded[str(path)] >= weight.nbytes
+
+
+def test_rows_of_a_table_count_before_they_are_read(tmp_path):
+    table, lookup = rows(50_000, 100), onnx.helper.make_node("Gather", ["table", "ids"], ["y"])
+    ends = [tensor("ids", "i8", ["n"])], [tensor("y", "f4", ["n", 100])]
+    with ModelPool("30MB") as pool:
+        model = Predict(write(tmp_path / "m.onnx", [lookup], *ends, {"table": table}), pool=pool)
+        np.testing.assert_array_equal(model([7]), table[[7]])
+        assert pool.loaded[model.path] >= table.nbytes
+
+
+def test_growing_batches_need_few_trials_and_one_load(tmp_path, monkeypatch):
+    [weight], trials, loads = layers(tmp_path / "m.onnx"), [], []
+    measure, load = trial.measure, runtimes.Onnx.__init__
+    monkeypatch.setattr(trial, "measure", lambda *given: trials.append(1) or measure(*given))
+    monkeypatch.setattr(runtimes.Onnx, "__init__", lambda *given: loads.append(1) or load(*given))
+    with ModelPool("200MB") as pool:
+        model = Predict(tmp_path / "m.onnx", pool=pool)
+        for count in range(10, 100):
+            np.testing.assert_allclose(model(rows(count, 4)), rows(count, 4) @ weight, atol=1e-5)
+    assert (len(trials), len(loads)) == (3, 1)  # for its inputs, for 10 rows, and for 41
+
+
+def test_a_loaded_file_may_be_replaced_but_not_rewritten(tmp_path):
+    [weight] = layers(path := tmp_path / "m.onnx", (512, 512))
+    with ModelPool("4MB") as pool:
+        model = Predict(path, pool=pool)
+        model(X)
+        path.rename(tmp_path / "aside")
+        layers(path, (512, 512), seed=1)
+        np.testing.assert_allclose(model(X), X @ weight, atol=1e-4)
+        (tmp_path / "aside").replace(path)
+        os.truncate(path, 10)
+        with pytest.raises(stoker.StorageError, match=r"m\.onnx has changed"):
+            model(X)
+
+
+def test_a_fork_is_refused_and_does_not_hang(tmp_path):
+    script = """
+        import os, sys, stoker
+        from stoker.models import ModelPool, Predict
+        model = Predict(sys.argv[1], pool=ModelPool("50MB"))
+        if os.fork():
+            sys.exit(os.wait()[1])
+        try:
+            model([[1, 2, 3]])
+        except stoker.PipelineError as error:
+            print(error)
+    """
+    assert "belongs to the process that made it" in run_script(script, lite_doubler(tmp_path / "m.tflite")).stdout
+
+
 def test_the_least_recently_used_goes(ten):
-    with ModelPool(int(4.6 * SIZE)) as pool:
+    with ModelPool(int(2.5 * SIZE)) as pool:
         models = [Predict(path, pool=pool) for path in ten[0][:3]]
         assert not pool.loaded
         for n in (0, 1, 0, 2):
@@ -101,7 +170,7 @@ def test_the_least_recently_used_goes(ten):
 
 
 def test_a_model_in_use_stays_and_the_next_waits_for_it(ten, monkeypatch):
-    pool = ModelPool(int(3.5 * SIZE))
+    pool = ModelPool(int(1.5 * SIZE))
     first, second = (Predict(path, pool=pool) for path in ten[0][:2])
     second(X)
     running, finish, run = threading.Event(), threading.Event(), runtimes.Onnx.run

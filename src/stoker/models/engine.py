@@ -56,6 +56,7 @@ class Recipe(NamedTuple):
     stamps: tuple[tuple[str, int, int], ...]  # the path, size and mtime of each of its files
     providers: Providers | None
     threads: int
+    budget: int | None = None  # of its pool. With one, it is loaded and run so as to take little memory.
 
     @staticmethod
     def of(path: str | os.PathLike[str], providers: Any = None, threads: int = 1) -> Recipe:
@@ -88,14 +89,33 @@ class Recipe(NamedTuple):
     def size(self) -> int:
         return sum(size for _, size, _ in self.stamps)
 
-    def load(self, *, lean: bool = False) -> Engine:
-        """If `lean`, ONNX Runtime empties its arena after each run, so that no run takes more for those before it."""
+    def load(self) -> Engine:
         from stoker.models.runtimes import LiteRt, Onnx
 
         for stamp in self.stamps:
             if not os.path.isfile(stamp[0]) or _stamp(stamp[0]) != stamp:
-                raise StorageError(f"{stamp[0]} has changed or gone since Predict was given it. Make a new Predict.")
-        return Onnx(self, lean) if self.is_onnx else LiteRt(self)
+                raise _changed(stamp[0])
+        return Onnx(self) if self.is_onnx else LiteRt(self)
+
+
+class Mapped:
+    """Files that a runtime reads as it runs. One that is rewritten in place would give wrong outputs, or a crash."""
+
+    def __init__(self, files: Sequence[str]) -> None:
+        self._loaded = {path: os.stat(path) for path in files}
+
+    def check(self) -> None:
+        for path, old in self._loaded.items():
+            try:
+                new = os.stat(path)
+            except OSError:  # One that is removed, or replaced by a rename, stays as it was loaded.
+                continue
+            if os.path.samestat(old, new) and (old.st_size, old.st_mtime_ns) != (new.st_size, new.st_mtime_ns):
+                raise _changed(path)
+
+
+def _changed(path: str) -> StorageError:
+    return StorageError(f"{path} has changed or gone since Predict was given it. Make a new Predict.")
 
 
 def _providers(given: Any) -> Providers | None:

@@ -1,12 +1,14 @@
 """Keeps as many models loaded as fit in a budget.
 
-No call waits while it has a model in use, and only one at a time waits for room. So whatever that one waits for is
-running, and will end.
+Only one call at a time waits for room, and no other waits while it has a model in use. So whatever that one waits for
+is running, and will end.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 import os
 import threading
 from collections.abc import Callable
@@ -19,27 +21,34 @@ from stoker.models import heap, runtimes, trial
 from stoker.models.engine import Engine, Feeds, Recipe, Signature
 from stoker.runtime.memory import format_size, parse_size
 
-_LEAST_TRIAL_BYTES = 8_000_000
+_TRIAL_SPARE = 0.05  # of the budget, on top of what a trial is expected to take
 _GIVEN_BACK_FROM = 4_000_000  # bytes of working memory
+_LEAST_WORKING = 100_000  # A measure cannot tell less from none.
+_MOST_GROWTH = 4  # of a batch whose memory is worked out from a smaller one's
+_MOST_GUESSED = 0.03  # of the budget, for that
 
 
 class _Call(NamedTuple):
     shapes: dict[str, tuple[int, ...]]
     outputs: frozenset[str]
 
-    def covers(self, other: _Call) -> bool:
-        """It takes at least as much memory."""
-        return self.outputs >= other.outputs and all(
-            name in self.shapes
-            and len(shape) == len(self.shapes[name])
-            and all(map(int.__ge__, self.shapes[name], shape))
-            for name, shape in other.shapes.items()
-        )
+    def growth_to(self, other: _Call) -> float:
+        """How many times its inputs must grow to hold the other's, along every axis."""
+        if not self.outputs >= other.outputs:
+            return math.inf
+        growth = 1.0
+        for name, shape in other.shapes.items():
+            if (own := self.shapes.get(name)) is None or len(own) != len(shape):
+                return math.inf
+            axes = (new / old if old else math.inf for old, new in zip(own, shape, strict=True) if new > old)
+            growth = max(growth, math.prod(axes))
+        return growth
 
 
 @dataclasses.dataclass(eq=False)
 class _Model:
     recipe: Recipe
+    budget: int
     turn: threading.Lock = dataclasses.field(default_factory=threading.Lock)  # It was measured for one call at a time.
     measures: list[tuple[_Call, trial.Measure]] = dataclasses.field(default_factory=list)
     declined: list[_Call] = dataclasses.field(default_factory=list)
@@ -47,7 +56,17 @@ class _Model:
     in_use: bool = False
 
     def measure_for(self, call: _Call) -> trial.Measure | None:
-        return min((m for known, m in self.measures if known.covers(call)), key=lambda m: m.size, default=None)
+        """That of a call as large. A trial is slow, so a little more is taken to grow as attention does, squared."""
+        found = []
+        for known, measure in self.measures:
+            if (growth := known.growth_to(call)) <= _MOST_GROWTH:
+                more = int(max(measure.working, _LEAST_WORKING) * (growth**2 - 1))
+                size = measure.size + more
+                if more <= _MOST_GUESSED * self.budget and size <= self.budget:
+                    found.append(
+                        trial.Measure(measure.signature, size, measure.working + more, max(measure.peak, size))
+                    )
+        return min(found, key=lambda measure: measure.size, default=None)
 
 
 class ModelPool:
@@ -61,6 +80,7 @@ class ModelPool:
         self.memory = parse_size(memory)
         if not limits.resident_bytes(os.getpid()):
             raise PipelineError("ModelPool measures memory through /proc, which this system lacks. Use Predict alone.")
+        self._process = os.getpid()
         self._models: dict[str, _Model] = {}
         self._sizes: dict[_Model, int] = {}  # of those loaded, from the least recently used
         self._changed = threading.Condition()  # guards `_sizes`, `_short` and each model's `in_use`
@@ -97,7 +117,9 @@ class ModelPool:
         raise PipelineError("A ModelPool cannot be pickled, since each copy would spend the whole budget. Use threads.")
 
     def _model(self, recipe: Recipe) -> _Model:
-        return self._models.get(key := repr(recipe)) or self._models.setdefault(key, _Model(recipe))
+        if os.getpid() != self._process:  # A fork has neither the keeper nor the threads that hold the locks.
+            raise PipelineError("A ModelPool belongs to the process that made it. Make one in each, or use threads.")
+        return self._models.get(key := repr(recipe)) or self._models.setdefault(key, _Model(recipe, self.memory))
 
     def _signature(self, recipe: Recipe) -> Signature:
         model = self._model(recipe)
@@ -136,17 +158,22 @@ class ModelPool:
     def _admit(self, model: _Model, call: _Call, feeds: Feeds) -> trial.Measure:
         with self._admitting:
             measure = self._measure(model, call, feeds)
-            self._unload(model)
+            with self._changed:
+                model.in_use, held = True, self._sizes.get(model)
+            if held is not None:
+                self._make_room(measure.size - held)
+                with self._changed:
+                    self._sizes[model] = max(measure.size, held)
+                return measure
             self._make_room(measure.peak)
             if measure.peak > (free := limits.free_memory()):
                 raise _no_memory(model.recipe, free)
 
             def load() -> None:
-                model.engine = model.recipe.load(lean=True)
+                model.engine = model.recipe.load()
                 with self._changed:
                     self._sizes[model] = measure.size
 
-            model.in_use = True
             self._keep(load, measure.peak)
         return measure
 
@@ -155,8 +182,9 @@ class ModelPool:
         if measure := model.measure_for(call):
             return measure
         recipe, needed = model.recipe, ""
-        if recipe.size <= self.memory and not any(map(call.covers, model.declined)):
-            guess = max((known.peak for _, known in model.measures), default=recipe.size) + _LEAST_TRIAL_BYTES
+        if recipe.size <= self.memory and not any(call.growth_to(known) == 1 for known in model.declined):
+            guess = max((known.peak for _, known in model.measures), default=recipe.size)
+            guess += math.ceil(_TRIAL_SPARE * self.memory)
             room = 0
             while room < self.memory:
                 self._make_room(min(max(guess, 2 * room), self.memory))
@@ -189,20 +217,11 @@ class ModelPool:
                         self._changed.wait()
                         continue
                     freed = self._sizes.pop(idle)
-                self._drop(idle, freed)
+                self._keep(functools.partial(setattr, idle, "engine", None), freed)
         finally:
             with self._changed:
                 self._short = False
                 self._changed.notify_all()
-
-    def _unload(self, model: _Model) -> None:
-        with self._changed:
-            freed = self._sizes.pop(model, 0)
-        if freed:
-            self._drop(model, freed)
-
-    def _drop(self, model: _Model, size: int) -> None:
-        self._keep(lambda: setattr(model, "engine", None), size)
 
     def _keep(self, change: Callable[[], None], freed: int) -> None:
         def work() -> None:

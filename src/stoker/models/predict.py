@@ -47,7 +47,8 @@ class Predict(OwnStep):
     ) -> None:
         if pool is not None and not isinstance(pool, ModelPool):
             raise PipelineError(f"pool must be a ModelPool, but is {pool!r}.")
-        self._recipe = Recipe.of(path, providers, whole_number("threads", threads, 1))
+        recipe = Recipe.of(path, providers, whole_number("threads", threads, 1))
+        self._recipe = recipe._replace(budget=pool.memory) if pool else recipe
         self._inputs, self._outputs, self._pool = inputs, outputs, pool
         self._keep: bool | list[Any] = (
             keep if isinstance(keep, bool) else list(keep) if isinstance(keep, list | tuple) else [keep]

@@ -11,12 +11,16 @@ import numpy as np
 from stoker.errors import DataError, PipelineError
 from stoker.extras import need
 from stoker.machine import limits
-from stoker.models.engine import Feeds, Providers, Recipe, Signature, Tensor
+from stoker.models.engine import Feeds, Mapped, Providers, Recipe, Signature, Tensor
+from stoker.models.skeleton import skeleton
 
 _SUFFIX = "ExecutionProvider"
 _CPU, _OPENVINO, _DIRECT_ML = "CPU" + _SUFFIX, "OpenVINO" + _SUFFIX, "Dml" + _SUFFIX
 _REMOTE = "Azure" + _SUFFIX  # It is in every build, and only calls a service.
 _ONLY_FATAL = 4  # Every error is raised too.
+# The runtimes repack weights, to run faster. In a pool they may do so only if the copy takes this share of the budget.
+_ONNX_PACKING = 0.1  # It copies one weight at a time, while it loads.
+_LITE_PACKING = 0.25  # It keeps a copy of them all.
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
 _ARRAY = re.compile(r"(?:optional\()?tensor\((float|float16|double|string|bool|u?int(?:8|16|32|64))\)\)?")
 
@@ -31,7 +35,7 @@ def warm_up(recipe: Recipe) -> None:
     """Has the runtime take the memory that it takes once for all models."""
     if library(recipe) and recipe.is_onnx:
         example = need("onnxruntime.datasets", "onnx", "A .onnx model").get_example("sigmoid.onnx")
-        Recipe.of(example).load(lean=True)
+        Recipe.of(example)._replace(budget=recipe.budget).load()
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -61,15 +65,15 @@ def chosen_providers(recipe: Recipe) -> Providers:
 
 
 class Onnx:
-    def __init__(self, recipe: Recipe, lean: bool) -> None:
-        runtime, threads = library(recipe), min(recipe.threads, limits.cores())
+    def __init__(self, recipe: Recipe) -> None:
+        runtime, threads, lean = library(recipe), min(recipe.threads, limits.cores()), recipe.budget is not None
         options = runtime.SessionOptions()
         options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
         # The arena stays on. Without it, holes in malloc's heap make a run's peak vary severalfold.
         options.enable_mem_pattern = not lean
         self._lean, self._each_run = lean, runtime.RunOptions()
         self._each_run.log_severity_level = _ONLY_FATAL
-        if lean:
+        if lean:  # So no run takes more for those before it.
             self._each_run.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
         options.log_severity_level = _ONLY_FATAL
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
@@ -78,8 +82,10 @@ class Onnx:
             (name, {"num_of_threads": str(threads), **given} if name == _OPENVINO else given)
             for name, given in chosen_providers(recipe)
         ]
+        self._mapped = Mapped(recipe.files if lean else recipe.files[1:])
         try:
-            self._session = session = runtime.InferenceSession(recipe.path, options, providers=providers)
+            source = _sparingly(recipe, options, [name for name, _ in providers])
+            self._session = session = runtime.InferenceSession(source, options, providers=providers)
         except Exception as error:  # Its errors have no common base.
             if is_out_of_memory(error):
                 raise MemoryError(f"There is not enough memory to load {recipe.path}: {error}") from None
@@ -101,9 +107,24 @@ class Onnx:
         self.shared = threads == 1 and _DIRECT_ML not in started
 
     def run(self, feeds: Feeds, outputs: Sequence[str]) -> list[Any]:
+        self._mapped.check()
         results: list[Any] = self._session.run(list(outputs), feeds, self._each_run)
         # An output would keep its part of the arena alive.
         return [np.array(each) if isinstance(each, np.ndarray) else each for each in results] if self._lean else results
+
+
+def _sparingly(recipe: Recipe, options: Any, providers: list[str]) -> str | bytes:
+    """What to load. For a pool, it also sets the options that keep the peak of loading near the model's size."""
+    source: str | bytes = recipe.path
+    if recipe.budget is None or providers != [_CPU]:  # Others compile the model from its file.
+        return source
+    largest = recipe.size
+    if len(recipe.files) == 1:
+        source, folder, largest = skeleton(recipe.path)
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    if largest > _ONNX_PACKING * recipe.budget:
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    return source
 
 
 def _onnx_tensor(value: Any) -> Tensor:
@@ -118,12 +139,15 @@ class LiteRt:
 
     def __init__(self, recipe: Recipe) -> None:
         runtime, threads = library(recipe), min(recipe.threads, limits.cores())
+        packs = recipe.budget is None or recipe.size <= _LITE_PACKING * recipe.budget
+        kernels = runtime.OpResolverType.AUTO if packs else runtime.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        self._mapped = Mapped(recipe.files)
         try:
-            self._interpreter = interpreter = runtime.Interpreter(recipe.path, num_threads=threads)
+            interpreter = runtime.Interpreter(recipe.path, num_threads=threads, experimental_op_resolver_type=kernels)
             interpreter.allocate_tensors()
         except (ValueError, RuntimeError) as error:
             raise _damaged(recipe, "LiteRT", error) from None
-        self._runner = None
+        self._interpreter, self._runner = interpreter, None
         if keys := list(interpreter.get_signature_list()):
             self._runner = interpreter.get_signature_runner("serving_default" if "serving_default" in keys else keys[0])
             self._inputs, self._outputs = self._runner.get_input_details(), self._runner.get_output_details()
@@ -133,6 +157,7 @@ class LiteRt:
         self.signature = Signature(_lite_tensors(self._inputs), _lite_tensors(self._outputs), "LiteRT CPU")
 
     def run(self, feeds: Feeds, outputs: Sequence[str]) -> list[Any]:
+        self._mapped.check()
         if self._runner:
             results = self._runner(**feeds)
             return [results[name] for name in outputs]

@@ -51,7 +51,7 @@ def shrink(
         raise PipelineError("shrink has nothing to do. Give quantize= or sparsity=.")
     batches = whole_number("batches", batches, 1)
     if isinstance(model, Predict):
-        old, inputs = model._recipe._replace(threads=1), model._inputs if inputs is None else inputs
+        old, inputs = model._recipe._replace(threads=1, budget=None), model._inputs if inputs is None else inputs
     else:
         old = Recipe.of(model)
     if not old.is_onnx:

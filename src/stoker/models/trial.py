@@ -102,7 +102,7 @@ def main() -> None:
 def _measured(recipe: Recipe, feeds: Feeds | None, outputs: list[str], base: int) -> Measure:
     def taken() -> tuple[int, int, int]:
         """Now, at most since it was last asked, and in holes. Of mapped files, only the model's own count."""
-        others = _status("VmRSS:") - _status("RssAnon:") - _mapped(recipe) + base
+        others = _status("VmRSS:") - _status("RssAnon:") - _mapped(recipe, b"Rss:") + base
         peak, untrimmed = _status("VmHWM:") - others, _status("VmRSS:") - others
         heap.give_back(0)
         _forget_peak()
@@ -110,14 +110,16 @@ def _measured(recipe: Recipe, feeds: Feeds | None, outputs: list[str], base: int
         return now, max(peak, 0), max(untrimmed - now, 0)
 
     _forget_peak()
-    engine = recipe.load(lean=True)
+    engine = recipe.load()
     held, loading, holes = taken()
     running = held
     if feeds is not None:
         engine.run(feeds, outputs)
         held, running, _ = taken()
-    size = max(held + int(_RUN_MARGIN * max(running - held, 0)), 1)
-    return Measure(engine.signature, size, size - held, max(size, loading + int(_SLACK * holes)))
+    working = int(_RUN_MARGIN * max(running - held, 0))
+    unread = _mapped(recipe, b"Size:") - _mapped(recipe, b"Rss:")  # Other batches read other rows of a table.
+    size = max(held + unread + working, 1)
+    return Measure(engine.signature, size, working, max(size, loading + int(_SLACK * holes)))
 
 
 def _end_with(parent: int) -> None:
@@ -135,13 +137,13 @@ def _forget_peak() -> None:
         file.write("5")
 
 
-def _mapped(recipe: Recipe) -> int:
+def _mapped(recipe: Recipe, field: bytes) -> int:
     endings = tuple(os.fsencode(f" {os.path.realpath(path)}\n") for path in recipe.files)
     size, inside = 0, False
     with open("/proc/self/smaps", "rb") as lines:
         for line in lines:
             if line.endswith(endings):
                 inside = True
-            elif inside and line.startswith(b"Rss:"):
+            elif inside and line.startswith(field):
                 size, inside = size + 1024 * int(line.split()[1]), False
     return size
