@@ -99,8 +99,27 @@ def test_a_convolution_is_pruned_and_quantised(path):
         assert 0.04 < report.errors["y"].relative < 0.15
 
 
+@pytest.mark.parametrize("quantize", [True, False])
+def test_a_transposed_weight_is_pruned_in_a_model_of_two_inputs(path, quantize):
+    node = onnx.helper.make_node
+    nodes = [
+        node("Transpose", ["w"], ["t"]),
+        node("MatMul", ["x", "t"], ["h"]),
+        node("Gather", ["table", "ids"], ["g"]),
+        node("Add", ["g", "h"], ["y"]),
+    ]
+    weight, table, ids = rows(96, 128), rows(64, 96), np.arange(64)
+    inputs = [tensor("x", "f4", ["n", 128]), tensor("ids", "i8", ["n"])]
+    write(path, nodes, inputs, [tensor("y", "f4", ["n", 96])], {"w": weight, "table": table})
+    report = shrink(path, {"x": X, "ids": ids}, quantize=quantize, sparsity=0.5)
+    assert (report.sparsity, report.smaller, report.held_out) == (0.5, quantize, True)
+    pruned = np.where(np.abs(weight) > np.median(np.abs(weight)), weight, 0)
+    assert relative(Predict(report)((X, ids)), X @ pruned.T + table) < 0.03
+
+
 def test_a_model_without_weights_gains_nothing(path):
-    report = shrink(sum_and_difference(path), [(X[:, :2], X[:, 2:4])])
+    report = shrink(sum_and_difference(path), [(X[:, :2], X[:, 2:4])], sparsity=0.5)
+    assert "Nothing was pruned" in str(report)
     assert not report.smaller
     assert "no gain" in str(report)
     assert report.errors["sum"] == (0, 0, 0)

@@ -46,6 +46,7 @@ class ShrinkReport:
     measured_batches: int
     sparsity: float  # the share of zeros among the weights that were pruned
     provider: str
+    asked_to_prune: bool = False
 
     def __fspath__(self) -> str:
         return self.path
@@ -67,9 +68,11 @@ class ShrinkReport:
             notes.append(f"There is no gain in {'speed on this machine' if self.smaller else 'size'}.")
         if self.sparsity:
             notes.append(
-                f"{self.sparsity:.0%} of the weights are zero. They are still stored and multiplied, so pruning saves "
-                "no time, and saves space only once the file is compressed."
+                f"{self.sparsity:.0%} of the weights that multiply are zero. They are still stored and multiplied, so "
+                "pruning saves no time, and saves space only once the file is compressed."
             )
+        elif self.asked_to_prune:
+            notes.append("Nothing was pruned. It takes float weights of matrix products, convolutions or RNNs.")
         notes += [
             f"The output {name!r} has changed much. Check the new model on your task before you use it."
             for name, error in self.errors.items()

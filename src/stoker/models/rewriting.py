@@ -17,6 +17,7 @@ from stoker.models.engine import Feeds
 
 _MULTIPLYING = ("MatMul", "Gemm", "Conv")
 _PRUNED = (*_MULTIPLYING, "ConvTranspose", "LSTM", "GRU", "RNN")
+_REARRANGING = ("Transpose", "Reshape", "Cast", "Identity")
 _PER_CHANNEL_OPSET = 13
 
 
@@ -36,6 +37,9 @@ def prune(model: Any, sparsity: float) -> float:
     arrays = need("onnx.numpy_helper", "onnx", "shrink")
     used = {name for node in model.graph.node if node.op_type in _PRUNED for name in node.input[:2]}
     used |= {node.input[2] for node in model.graph.node if node.op_type in ("LSTM", "GRU", "RNN")}
+    for node in reversed(model.graph.node):  # They are sorted, so this follows a chain back to its weight.
+        if node.op_type in _REARRANGING and node.output[0] in used:
+            used.add(node.input[0])
     zeros = total = 0
     for name, tensor in _weights(model).items():
         if name in used:

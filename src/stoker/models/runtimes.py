@@ -82,14 +82,16 @@ class Onnx:
             (name, {"num_of_threads": str(threads), **given} if name == _OPENVINO else given)
             for name, given in chosen_providers(recipe)
         ]
+        only_cpu = [name for name, _ in providers] == [_CPU]  # Then a fallback would only print, and fail again.
         self._mapped = Mapped(recipe.files if lean else recipe.files[1:])
         try:
-            source = _sparingly(recipe, options, [name for name, _ in providers])
-            self._session = session = runtime.InferenceSession(source, options, providers=providers)
+            source = _sparingly(recipe, options) if only_cpu else recipe.path  # Others compile it from its file.
+            session = runtime.InferenceSession(source, options, providers=providers, enable_fallback=not only_cpu)
         except Exception as error:  # Its errors have no common base.
             if is_out_of_memory(error):
                 raise MemoryError(f"There is not enough memory to load {recipe.path}: {error}") from None
             raise _damaged(recipe, "ONNX Runtime", error) from None
+        self._session = session
         session.disable_fallback()  # Or a failed run would move it to the CPU, unreported.
         started = session.get_providers()
         if recipe.providers and (failed := [name for name, _ in providers if name not in started]):
@@ -113,10 +115,10 @@ class Onnx:
         return [np.array(each) if isinstance(each, np.ndarray) else each for each in results] if self._lean else results
 
 
-def _sparingly(recipe: Recipe, options: Any, providers: list[str]) -> str | bytes:
+def _sparingly(recipe: Recipe, options: Any) -> str | bytes:
     """What to load. For a pool, it also sets the options that keep the peak of loading near the model's size."""
     source: str | bytes = recipe.path
-    if recipe.budget is None or providers != [_CPU]:  # Others compile the model from its file.
+    if recipe.budget is None:
         return source
     largest = recipe.size
     if len(recipe.files) == 1:

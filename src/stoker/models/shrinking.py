@@ -32,7 +32,7 @@ def shrink(
     dataset: Iterable[Any],
     output: str | os.PathLike[str] | None = None,
     *,
-    quantize: Literal["static", "dynamic"] | None = "static",
+    quantize: Literal["static", "dynamic"] | bool | None = "static",
     sparsity: float = 0.0,
     inputs: Inputs = None,
     batches: int = 32,
@@ -43,6 +43,7 @@ def shrink(
     `quantize="static"` makes it int8, with ranges calibrated on three batches in four; the rest measure the error.
     `"dynamic"` finds the ranges at each run instead. `sparsity` is the share of each layer's weights to set to zero.
     """
+    quantize = "static" if quantize is True else None if quantize is False else quantize
     if quantize not in ("static", "dynamic", None):
         raise PipelineError(f'quantize must be "static", "dynamic" or None, but is {quantize!r}.')
     if not isinstance(sparsity, numbers.Real | float) or not 0 <= sparsity < 1:
@@ -71,8 +72,8 @@ def shrink(
             new = Recipe.of(draft)._replace(providers=old.providers)
             before, after, errors, provider = compare(old, new, map(sample.runs, measuring))
         _publish(new, path)
-    held_out = calibrating != measuring
-    return ShrinkReport(path, before, after, errors, held_out, len(calibrating), len(measuring), zeros, provider)
+    counts = len(calibrating), len(measuring)
+    return ShrinkReport(path, before, after, errors, calibrating != measuring, *counts, zeros, provider, bool(sparsity))
 
 
 def _target(old: Recipe, output: str | os.PathLike[str] | None, kind: str) -> str:
@@ -151,8 +152,9 @@ class _Sample:
         if not self._batches:
             raise DataError("The dataset gave no batches, and shrink needs some to calibrate and measure with.")
         # If every input's first axis has one name, its rows can be parted.
-        axes = {tensor.shape[0] if tensor.shape and len(tensor.shape) > 1 else 0 for tensor in model.inputs}
-        self._has_rows = len(axes) == 1 and not isinstance(axes.pop(), int)
+        shapes = [tensor.shape or (0,) for tensor in model.inputs]
+        axes = {shape[0] for shape in shapes}
+        self._has_rows = len(axes) == 1 and not isinstance(axes.pop(), int) and max(map(len, shapes)) > 1
 
     def _add(self, runs: list[tuple[Feeds, int | None]]) -> None:
         kept = []
