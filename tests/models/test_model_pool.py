@@ -24,6 +24,16 @@ WIDTHS, SIZE = (512,) * 25, 24 * 512 * 512 * 4  # 25 MB, in pieces that malloc w
 X = rows(4, 512)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def bytecode(tmp_path_factory):
+    """Where Python may write none, each of the many trials would spend most of its time compiling."""
+    with pytest.MonkeyPatch.context() as patch:
+        if sys.dont_write_bytecode:
+            patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+            patch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.mktemp("bytecode")))
+        yield
+
+
 @pytest.fixture(scope="module")
 def ten(tmp_path_factory):
     """Their paths, and what each gives for X."""
@@ -231,14 +241,15 @@ def test_a_file_larger_than_the_pool_is_declined_and_unloads_nothing(ten, tmp_pa
 
 def test_external_weights_count(tmp_path):
     layers(path := tmp_path / "m.onnx", WIDTHS, save_as_external_data=True, location="weights.bin")
-    with ModelPool("200MB") as pool:
+    with ModelPool(int(1.5 * SIZE)) as pool:
         Predict(path, pool=pool)(X)
         assert pool.loaded[str(path)] >= SIZE
 
 
 def test_errors_leave_the_pool_usable(tmp_path):
     pool, (weight,) = ModelPool("50MB"), layers(tmp_path / "good.onnx")
-    (tmp_path / "bad.onnx").write_bytes(b"<html>Not found</html>")
+    layers(tmp_path / "bad.onnx", (512, 512))
+    os.truncate(tmp_path / "bad.onnx", 500_000)
     with pytest.raises(stoker.DataError, match=r"cannot load .*bad\.onnx"):
         Predict(tmp_path / "bad.onnx", pool=pool)(X)
     model = Predict(tmp_path / "good.onnx", pool=pool)

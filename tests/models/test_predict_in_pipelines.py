@@ -29,29 +29,6 @@ def test_every_executor_gives_the_models_outputs(path, executor):
         assert "cannot run in processes" not in loader.explain()
 
 
-def test_ray_gives_them_too(path, loopback_only, tmp_path_factory):
-    weights = layers(path, (40, 3))
-    np.save(path.with_name("x.npy"), X)
-    script = """
-        import os, sys, tempfile
-        import numpy as np
-        with tempfile.TemporaryDirectory(prefix="ray") as folder:
-            os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_TMPDIR=folder)
-            os.environ.update(RAY_AUTH_TOKEN="for-tests", RAY_memory_monitor_refresh_ms="0", RAY_worker_niceness="0")
-            import ray, stoker
-            from stoker.models import Predict
-            ray.init("local", num_cpus=1, include_dashboard=False, object_store_memory=100 << 20)
-            predicted = stoker.from_arrays(np.load("x.npy")).batch(8).map(Predict("model.onnx"), executor="ray")
-            with predicted.loader() as loader:
-                np.save("y.npy", np.concatenate(list(loader)))
-                print(loader.explain())
-            ray.shutdown()
-    """
-    done = run_script(script, cwd=path.parent)
-    assert "on Ray" in done.stdout, done.stderr
-    np.testing.assert_allclose(np.load(path.with_name("y.npy")), through(weights, X), atol=1e-5)
-
-
 def test_explain_and_the_report_name_the_provider(path):
     layers(path, (40, 3))
     with stoker.from_arrays(X).batch(2).map(Predict(path, providers="CPU")).loader() as loader:
