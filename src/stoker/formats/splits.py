@@ -53,6 +53,7 @@ class Splits:
     size_left: Callable[[int, State | None], int]  # about how many bytes of a split lie after a state
     mix_seed: tuple[int, bool] | None
     lap: int
+    expect: Callable[[list[int]], None] | None = None  # hears which splits are about to be resumed in the middle
 
     def open(self, open_route: OpenRoute, share: Share | None, state: State | None) -> Cursor:
         if share is None:
@@ -80,6 +81,8 @@ class Splits:
 
     def assign(self, starts: dict[int, State | None], world: int) -> list[Assignment]:
         """Gives each split to the rank with the fewest bytes so far."""
+        if self.expect:
+            self.expect([split for split, state in starts.items() if state])
         sizes = {split: size for split in self._ordered(list(starts)) if (size := self.size_left(split, starts[split]))}
         if len(sizes) < world:
             return [Assignment({split: starts[split] for split in sizes}, shared=True)] * world
@@ -112,6 +115,8 @@ class Splits:
 
     def _read(self, work: Assignment, open_route: OpenRoute, state: State | None) -> Cursor:
         lanes = self._lanes(work)
+        if self.expect and len(lanes) > 1:
+            self.expect([split for split, start in self._unfinished(work, state).items() if start])
 
         def open_lane(lane: int, state: State | None) -> Cursor:
             stops = [(split, work.starts[split]) for split in lanes[lane][state["part"] if state else 0 :]]

@@ -129,6 +129,10 @@ class FileStream(FileSource):
         start = self.stored_offset(split, state) if state else 0
         return split, [(start, self.files.versions[split].size)] if self.size_left(split, state) else []
 
+    def expect(self, splits: list[int]) -> None:
+        """Resuming a file starts with a look at its first bytes. Those of objects are fetched side by side."""
+        self.files.glance(splits)
+
     def open_route(self, route: Route, scope: Scope) -> Iterator[Cursor]:
         if self.files.remote:
             from stoker.formats.fetched import FetchedRoute
@@ -213,7 +217,8 @@ class Scan(Node):
         return Scan((), dataclasses.replace(self.source, own=share)) if self.share else self
 
     def _splits(self, lap: int) -> Splits:
-        return Splits(self.source.split_order(), self.source.size_left, self.source.mix_seed, lap)
+        source = self.source
+        return Splits(source.split_order(), source.size_left, source.mix_seed, lap, source.expect)
 
     def reshare(self, states: Sequence[State | None], share: Share, lap: int) -> Dealt:
         return self._splits(lap).reshare(states, share)

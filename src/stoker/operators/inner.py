@@ -130,6 +130,8 @@ class Open(Map):
                 raise PipelineError(f"{self.label()} returned a distributed dataset. Call distribute() outside it.")
             if self.check:
                 self.check(node)
+            if any(part.objects for part in node.walk()):
+                signature_of(node, rows_pinned=True)  # It takes requests, which overlap here and would not on opening.
             return Inner(Rows([]), 0, node=node)
         if not isinstance(result, Iterable) or isinstance(result, str | bytes | Mapping):
             raise PipelineError(

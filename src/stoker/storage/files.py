@@ -150,17 +150,27 @@ class Files:
             return map(work, numbers)
         return errands.side_by_side(work, numbers, max(threads, _REMOTE_THREADS * self.remote))
 
-    def glance(self, numbers: Iterable[int]) -> None:
+    def glance(self, numbers: Iterable[int], size: int = _HEAD_BYTES) -> None:
         """Says that the first bytes of these few files will be read."""
-        wanted = [number for number in numbers if self.url(number) and number not in self._heads]
-        self._heads |= zip(wanted, self.each(lambda n: self.read(n, 0, _HEAD_BYTES), wanted), strict=True)
+        wanted = [number for number in numbers if self.url(number)]
+        self._heads |= zip(wanted, self.each(lambda n: self.read(n, 0, size), wanted), strict=True)
+
+    @contextlib.contextmanager
+    def glancing(self, numbers: Sequence[int], size: int) -> Iterator[None]:
+        """For more bytes than should be kept."""
+        try:
+            self.glance(numbers, size)
+            yield
+        finally:
+            self._heads |= {n: self._heads[n][:_HEAD_BYTES] for n in numbers if n in self._heads}
 
     def read(self, number: int, offset: int, size: int) -> bytes:
         """Comes back short only at the end of the file."""
         if self.remote and (url := self.url(number)):
-            if offset + size <= _HEAD_BYTES and number in self._heads:
-                return self._heads[number][offset : offset + size]
-            return self.fetcher.read(url, offset, min(offset + size, url.stamp.size)).tobytes()
+            head, stop = self._heads.get(number, b""), min(offset + size, url.stamp.size)
+            if stop <= max(len(head), offset):
+                return head[offset:stop]
+            return self.fetcher.read(url, offset, stop).tobytes()
         data, fault = self.native.read(number, offset, size)
         if fault.problem is not _native.Problem.NONE:
             raise self.error(number, fault)
@@ -212,7 +222,7 @@ class Files:
         """A checksum of both ends of a file, which stays the same when the file is moved or copied."""
         size = self.versions[number].size
         head = self.read(number, 0, _SAMPLE_BYTES)
-        tail = self.read(number, max(size - _SAMPLE_BYTES, 0), _SAMPLE_BYTES)
+        tail = self.read(number, size - _SAMPLE_BYTES, _SAMPLE_BYTES) if size > _SAMPLE_BYTES else head
         # Not CRC32C: that of whole records, checksums included, says little about their content.
         return zlib.crc32(head) << 32 | zlib.crc32(tail)
 

@@ -13,7 +13,8 @@ from stoker.formats.parquet.partitions import partitions
 from stoker.storage.files import Files, Version
 
 _KEPT_FOOTERS = 16
-_FOOTER_READ_BYTES = 64 << 10  # what pyarrow reads first
+_FIRST_TAIL_BYTES = 8 << 10  # of an object whose footer's length is not known yet. Every rank reads them all.
+_FOOTER_SHARE = 20  # A footer is fetched just in case with a row group that is so many times its size.
 _MOST_ROWS = 1 << 48
 
 
@@ -52,11 +53,11 @@ class ParquetFiles(Files):
         """With the catalog, or each worker would read every footer."""
         return *super().__reduce__(), {"catalog": vars(self)["catalog"]} if "catalog" in vars(self) else None
 
-    def reader(self, number: int, buffer_size: int = 0) -> Any:
+    def reader(self, number: int, buffer_size: int = 0, footer_bytes: int = _FIRST_TAIL_BYTES) -> Any:
         """A `ParquetFile`, which the caller closes. Recent footers are kept, since each row group needs its file's."""
         reader = arrow.pyarrow("pyarrow.parquet").ParquetFile(
             self._opened(number),
-            metadata=self._footers.get(number),
+            metadata=self._footers.get(number) or self._fetched_footer(number, footer_bytes),
             buffer_size=buffer_size,
             pre_buffer=False,
             page_checksum_verification=True,
@@ -66,6 +67,17 @@ class ParquetFiles(Files):
         for old in list(self._footers)[:-_KEPT_FOOTERS]:  # A copy, since other threads may be adding.
             self._footers.pop(old, None)
         return reader
+
+    def _fetched_footer(self, number: int, likely_bytes: int) -> Any:
+        """pyarrow would fetch 64 KiB, however short it is. None leaves it to pyarrow, which names what is wrong."""
+        if not self.url(number):
+            return None
+        size = self.versions[number].size
+        tail = self.read(number, max(size - likely_bytes - 8, 0), size)
+        if not tail.endswith(b"PAR1") or (start := size - int.from_bytes(tail[-8:-4], "little") - 8) < 0:
+            return None
+        tail = self.read(number, start, max(size - len(tail) - start, 0)) + tail
+        return arrow.pyarrow("pyarrow.parquet").read_metadata(arrow.pyarrow().BufferReader(tail))
 
     def _opened(self, number: int) -> Any:
         if not (url := self.url(number)):
@@ -77,8 +89,9 @@ class ParquetFiles(Files):
     def extent(self, group: Group) -> list[tuple[int, int]]:
         """The bytes that decoding a row group reads: its columns, and the footer unless that is kept."""
         size, ranges = self.versions[group.file].size, [(start, stop) for start, stop in group.columns]
-        if ranges and len(self.paths) > _KEPT_FOOTERS and not group.first:
-            ranges.append((max(size - max(group.footer_bytes + 8, _FOOTER_READ_BYTES), ranges[-1][1]), size))
+        is_cheap = group.footer_bytes <= max(sum(stop - start for start, stop in ranges) // _FOOTER_SHARE, 4096)
+        if ranges and len(self.paths) > _KEPT_FOOTERS and (is_cheap or not group.first):
+            ranges.append((max(size - group.footer_bytes - 8, ranges[-1][1]), size))
         return ranges
 
     def reason(self, number: int, error: Exception) -> str:

@@ -124,7 +124,7 @@ class _Decoding:
     def _read(self, start: int, least: bool, lifetime: Lifetime) -> Iterator[Tabular]:
         files, group, ledger = self.files, self.group, self.scope.resources.ledger
         account = ledger.account(lifetime)
-        with files.reader(group.file, _BUFFER_BYTES) as reader:
+        with files.reader(group.file, _BUFFER_BYTES, group.footer_bytes) as reader:
             names, sizes = self._plan(reader, start)
             room = max(4 * ledger.chunk_bytes // self.lanes, 1)
             step = min(_power_of_two((256 << 10) // sizes.row_bytes), 256)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import ClassVar, Protocol
 
+from stoker.errors import DataError
 from stoker.formats.arrow import Complaints
 from stoker.formats.streams import FileStream
 from stoker.formats.text.framing import Syntax
@@ -73,6 +75,14 @@ class TextFiles(FileStream):
     def stored_offset(self, split: int, state: State) -> int:
         stream = TextStream(self.files, split, Place(state["offset"], state["line"], state["encoding"]), lambda: None)
         return max(int(state["offset"]), 0) if stream.seeks else 0
+
+    def expect(self, splits: list[int]) -> None:
+        def begin(number: int) -> None:
+            with contextlib.suppress(DataError):  # Reading reports it.
+                self.files.begin(self.parser, number)
+
+        super().expect(splits)
+        list(self.files.each(begin, [split for split in splits if self.files.url(split)]))
 
     def steps(self) -> tuple[Step, ...]:
         return (Parse(self.label(), self.parser),)

@@ -10,11 +10,12 @@ from stoker.formats.arrow import check_fills, pyarrow
 from stoker.formats.text.framing import Syntax, unpacked
 from stoker.formats.text.kinds import OBJECT, Kind, arrow_type
 from stoker.formats.text.lines import stretches
-from stoker.formats.text.stream import Place
+from stoker.formats.text.stream import PIECE_BYTES, Place
 from stoker.storage.files import Files
 
 SAMPLE_BYTES = 4 << 20
 SAMPLED_FILES = 16
+_HEADER_BYTES = 16 << 10
 
 
 def sample(files: Files, begin: Callable[[int], tuple[Syntax, Place]]) -> Iterator[tuple[int, list[str]]]:
@@ -23,22 +24,26 @@ def sample(files: Files, begin: Callable[[int], tuple[Syntax, Place]]) -> Iterat
     count = min(len(listed), SAMPLED_FILES)
     spread = [listed[turn * (len(listed) - 1) // max(count - 1, 1)] for turn in range(count)]
     has_rows = False
-    for turn, number in enumerate(dict.fromkeys(spread + listed)):
-        if has_rows and turn >= count:
-            return
-        try:
-            syntax, start = begin(number)
-        except DataError:
-            continue  # Reading reports it, at its place in the order.
-        rows: list[str] = []
-        for stretch in stretches(files, number, syntax, start):
-            within = int(stretch.offsets.searchsorted(start.offset + SAMPLE_BYTES // count)) or int(not rows)
-            kept = (row for place, row in enumerate(unpacked(stretch.rows)[:within]) if place not in stretch.failures)
-            rows += [row.decode(errors="replace") for row in kept]
-            if within < len(stretch.rows):
-                break
-        has_rows |= bool(rows)
-        yield number, rows
+    # Pieces start after the header, and the last runs past the sample.
+    with files.glancing(spread, SAMPLE_BYTES // max(count, 1) + PIECE_BYTES + _HEADER_BYTES):
+        for turn, number in enumerate(dict.fromkeys(spread + listed)):
+            if has_rows and turn >= count:
+                return
+            try:
+                syntax, start = begin(number)
+            except DataError:
+                continue  # Reading reports it, at its place in the order.
+            rows: list[str] = []
+            for stretch in stretches(files, number, syntax, start):
+                within = int(stretch.offsets.searchsorted(start.offset + SAMPLE_BYTES // count)) or int(not rows)
+                kept = (
+                    row for place, row in enumerate(unpacked(stretch.rows)[:within]) if place not in stretch.failures
+                )
+                rows += [row.decode(errors="replace") for row in kept]
+                if within < len(stretch.rows):
+                    break
+            has_rows |= bool(rows)
+            yield number, rows
 
 
 def chosen(found: Sequence[str], columns: Sequence[str] | None, types: Mapping[str, Kind], where: str) -> list[str]:
