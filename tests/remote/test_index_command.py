@@ -131,3 +131,12 @@ def test_dalis_index_may_lie_in_a_bucket(bucket, dali):
     rows = stoker.read_tfrecord(url, parse=False, index=f"{bucket.url}/dali", storage_options=bucket.options)
     assert rows[41] == b"x" * 41
     assert bucket.names() == ["dali/train.idx", "train.tfrecord"]
+
+
+def test_a_usage_error_shows_a_url_without_its_secrets():
+    ended = run_script(
+        "from stoker.cli import main; main()", "inspect", "a", "https://me:SECRET@127.0.0.1/a?sig=SECRET"
+    )
+    assert ended.returncode == 2
+    assert "https://127.0.0.1/a" in ended.stderr
+    assert "SECRET" not in ended.stderr

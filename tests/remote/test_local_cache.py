@@ -1,14 +1,16 @@
 """`local_cache=` spares the network, keeps to its size, and is safe to share and to damage."""
 
+import fcntl
 import json
 import os
 import shutil
 
 import pytest
 from processes import eventually, start_script
-from remote_kit import listed, stored, total_bytes
+from remote_kit import listed, read_records, stored, total_bytes
 
 import stoker
+from stoker.storage.remote.copies import FOLDER, Copies
 
 
 def on_disk(folder):
@@ -134,3 +136,28 @@ def test_a_cache_that_cannot_be_written_warns_and_loses_nothing(bucket, tmp_path
 def test_a_local_cache_that_is_no_folder_or_has_no_size_is_refused(cache):
     with pytest.raises(stoker.PipelineError, match="local_cache"):
         stoker.read_text(__file__, local_cache=cache)
+
+
+def test_a_fork_while_room_is_claimed_does_not_keep_the_cache_locked(tmp_path, monkeypatch):
+    copies, inherited = Copies(str(tmp_path), 1 << 20, 0), []
+    pwrite = os.pwrite
+    # A fork shares open files with its parent as a duplicate does.
+    monkeypatch.setattr(os, "pwrite", lambda file, *rest: (inherited.append(os.dup(file)), pwrite(file, *rest)))
+    copies.claim(copies.path("abcd", 0, 10), 10).settle(None)
+    try:
+        with open(tmp_path / FOLDER / "size") as ledger:
+            fcntl.flock(ledger, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    finally:
+        for descriptor in inherited:
+            os.close(descriptor)
+    assert inherited
+
+
+def test_the_readers_inside_interleave_count_a_full_cache_once(bucket, tmp_path, monkeypatch):
+    local, _ = stored(bucket, tmp_path, "varying", sizes=[5] * 8)
+    counts, recount = [], Copies._recount
+    monkeypatch.setattr(Copies, "_recount", lambda self: counts.append(1) or recount(self))
+    cache = stoker.LocalCache(tmp_path / "copies", "40KB")
+    names = stoker.list_files(bucket.url, storage_options=bucket.options)
+    assert listed(names.flat_map(lambda name: read_records(name, local_cache=cache))) == listed(local)
+    assert len(counts) <= 2  # A slow machine may reach the time for a second.

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import functools
 import http.server
+import pathlib
 import threading
 from urllib.parse import parse_qs, urlsplit
 
@@ -13,6 +14,7 @@ from remote_kit import listed, read_records, stored
 
 import stoker
 from benchmarks import s3
+from stoker.storage.urls import Parts
 
 
 @contextlib.contextmanager
@@ -51,7 +53,7 @@ def test_patterns_match_in_a_bucket_what_they_match_on_disk(bucket, tmp_path):
 
 @pytest.mark.parametrize("pattern", ["", "/*"])
 def test_a_listing_goes_through_short_empty_and_unsorted_pages(loopback_only, pattern):
-    pages = [["d/m", "d/", "d/z"], [], ["d/b"], ["d/y", "d/a"]]
+    pages = [["d/m", "d/", "d/z"], [], ["d/b", "d/c/", "d/c/.e/f"], ["d/y", "d/a"]]
 
     class Pages(Quiet):
         def do_HEAD(self):
@@ -60,7 +62,7 @@ def test_a_listing_goes_through_short_empty_and_unsorted_pages(loopback_only, pa
         def do_GET(self):
             page = int(parse_qs(urlsplit(self.path).query).get("continuation-token", [0])[0])
             entry = "<Contents><Key>{}</Key><Size>{}</Size><LastModified>2024-01-01T00:00:00Z</LastModified></Contents>"
-            body = "".join(entry.format(key, int(key != "d/")) for key in pages[page])
+            body = "".join(entry.format(key, int(key[-1] != "/")) for key in pages[page])
             body += f"<NextContinuationToken>{page + 1}</NextContinuationToken>" * (page + 1 < len(pages))
             self.send_response(200)
             self.end_headers()
@@ -99,6 +101,18 @@ def test_s3_credentials_are_found_in_the_usual_places(bucket, monkeypatch, tmp_p
         monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         options = {"profile": name} if way == "profile" else None
     assert stoker.load(url, storage_options=options) == "a"
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"use_ssl": False, "default_block_size": 1 << 20, "default_cache_type": "none", "skip_instance_cache": True},
+        {"config_kwargs": {"signature_version": "s3v4", "s3": {"addressing_style": "path"}, "read_timeout": 60}},
+        {"client_kwargs": {"verify": False, "region_name": None}, "retry_config": None, "requester_pays": False},
+    ],
+)
+def test_options_that_work_for_s3fs_work_here(bucket, more):
+    assert stoker.load(bucket.put("a.txt", b"a"), storage_options=bucket.options | more) == "a"
 
 
 def test_an_unknown_option_is_named(bucket):
@@ -176,6 +190,72 @@ def test_a_plain_web_server_is_read_by_names_with_a_login_that_stays_hidden(buck
         (tmp_path / "files/part-002.varying").write_bytes(b"other")
         with pytest.raises(stoker.StorageError, match="has changed"):
             listed(rows)
+
+
+def test_urls_with_one_signature_share_their_connections(loopback_only):
+    ports = set()
+
+    class Kept(Quiet):
+        protocol_version = "HTTP/1.1"
+
+        def do_GET(self):
+            ports.add(self.client_address[1])
+            self.send_response(206)
+            self.send_header("Content-Range", "bytes 0-0/1")
+            self.send_header("Content-Length", "1")
+            self.end_headers()
+            self.wfile.write(b"y" if self.path.endswith(".txt?sig=a") else b"n")
+
+    with serving(Kept) as host:
+        assert {stoker.load(f"http://{host}/{n}.txt?sig=a") for n in range(20)} == {"y"}
+    assert len(ports) < 20
+
+
+def test_odd_urls_are_sent_as_written_and_redirects_are_followed(loopback_only):
+    class Echo(Quiet):
+        def do_GET(self):
+            self.send_response(302 if (target := {"/moved": "/there?a=1", "/loop": "/loop"}.get(self.path)) else 200)
+            self.send_header("Location", target)
+            if self.path != "/endless":
+                self.send_header("Content-Length", len(self.path))
+            self.end_headers()
+            self.wfile.write(self.path.encode())
+
+    with serving(Echo) as host:
+        paths = ["/a%2Fb", "/a//b", "/a+b@c=d", "/a[1]", "/a?x=%2F+/", "/a?mail=me@home"]
+        assert list(stoker.read_text([f"http://{host}{path}" for path in paths])) == paths
+        assert list(stoker.read_text([f"http://{host}/é b", f"http://{host}/moved"])) == ["/%C3%A9%20b", "/there?a=1"]
+        with pytest.raises(stoker.StorageError, match="/loop: cannot be looked up: the server redirects without end"):
+            stoker.read_text(f"http://{host}/loop")
+        with pytest.raises(stoker.StorageError, match=r"/endless: .* how long it is\. Download it"):
+            stoker.read_text(f"http://{host}/endless")
+
+
+@pytest.mark.parametrize(
+    ("url", "user", "name"),
+    [
+        ("https://me:SECRET#1@host/a", "me:SECRET#1", "https://host/a"),
+        ("https://me:SECRET?1@host:80/a@b?sig=SECRET", "me:SECRET?1", "https://host:80/a@b"),
+        ("sftp://me:SECRET@1@host/a", "me:SECRET@1", "sftp://host/a"),
+        ("s3://key:SECRET/1@bucket/a", "key:SECRET/1", "s3://bucket/a"),
+        ("https://SECRET@host/a", "SECRET", "https://host/a"),
+        ("http://[::1]:80/a@b", "", "http://[::1]:80/a@b"),
+        ("http://host:80?SECRET@b", "", "http://host:80/"),
+        ("abfs://box@account.dfs.core.windows.net/a?sig=SECRET", "", "abfs://box@account.dfs.core.windows.net/a"),
+    ],
+)
+def test_a_login_is_told_from_the_name_whatever_it_holds(url, user, name):
+    parts = Parts.of(url)
+    assert (parts.user, parts.name) == (user, name)
+    assert "SECRET" not in repr(parts)
+
+
+@pytest.mark.parametrize("read", [stoker.read_text, stoker.load])
+@pytest.mark.parametrize("spoil", [pathlib.Path, " {}".format, "simplecache::{}".format, lambda url: url[18:]])
+def test_a_spoilt_url_is_explained_without_its_secrets(read, spoil):
+    with pytest.raises(stoker.StorageError, match=r"127\.0\.0\.1/a\.txt: is neither a file nor a URL") as caught:
+        read(spoil("https://me:SECRET@127.0.0.1/a.txt?sv=1&sig=SECRET"))
+    assert "SECRET" not in str(caught.value)
 
 
 def test_urls_that_differ_only_in_their_query_are_different_objects(loopback_only, tmp_path):

@@ -3,15 +3,32 @@
 from __future__ import annotations
 
 import io
+import re
 import sys
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from stoker.cli import cache, demo, doctor, index, inspect, kmeans, launch, profile
 from stoker.cli.text import printable
 from stoker.errors import StokerError
+from stoker.storage.urls import shown
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """A usage error repeats the arguments that it refuses, and a URL among them may be signed."""
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if isinstance(message := vars(error).get("message"), str):
+                vars(error)["message"] = re.sub(r"\w+://\S*[^\s)'\".]", lambda url: shown(url[0]), message)
+            raise
+
 
 app = typer.Typer(
+    cls=_Commands,
     help="Keeps accelerators fed: a fast input pipeline that needs no tuning.",
     add_completion=False,
     no_args_is_help=True,

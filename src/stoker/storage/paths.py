@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
 from stoker.errors import PipelineError, StorageError
-from stoker.storage.urls import Access, CacheFolder, Parts, StorageOptions, Url, is_url, shown
+from stoker.storage.urls import Access, CacheFolder, Parts, StorageOptions, Url, is_url, refuse_spoilt_url, shown
 
 Path: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = Path | Iterable[Path]
@@ -47,6 +47,7 @@ def one_file(path: Path, storage_options: StorageOptions = None, local_cache: Ca
     if isinstance(name, Url):
         return name.through(access)
     if not is_url(name):
+        refuse_spoilt_url(name)
         return os.path.expanduser(name)
     from stoker.storage.remote.listing import look_up
 
@@ -60,14 +61,12 @@ def absolute(path: str) -> str:
 
 def common_folder(patterns: list[str], files: list[str]) -> str:
     """The deepest folder that all the patterns for these files spell out, as `os.path.relpath` takes it."""
-    folders = []
+    folders, listed = [], set(files)
     for pattern in map(os.path.expanduser, patterns):
         is_folder = os.path.isdir(pattern)
         if is_url(pattern):
             pattern = shown(pattern)
-            is_folder = not re.search(r"[*?\[{]", pattern) and any(
-                f.startswith(pattern.rstrip("/") + "/") for f in files
-            )
+            is_folder = pattern not in listed and not re.search(r"[*?\[{]", pattern)
         fixed = pattern if os.path.exists(pattern) else re.split(r"[*?\[{]", pattern)[0]
         folders.append(rooted(pattern if is_folder else os.path.dirname(fixed)))
     return os.path.commonpath(folders)
@@ -131,6 +130,7 @@ def _match(pattern: str) -> list[str]:
     matches = (f for f in glob.glob(path, recursive=True) if not os.path.isdir(f))
     files = sorted(f for f in matches if all(part in named or _is_data(part) for part in f.split(os.sep)))
     if not files:
+        refuse_spoilt_url(pattern)
         raise StorageError(f"{pattern}: no file matches. {_neighbours(path)}")
     return files
 

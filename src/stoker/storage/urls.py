@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from stoker.errors import PipelineError
+from stoker.errors import PipelineError, StorageError
 from stoker.runtime.memory import parse_size
 
 if TYPE_CHECKING:
@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 _WEB = ("http", "https")
+_SPOILT = re.compile(
+    r"^\s*(?:[\w+]+::)*(?:https?|s3a?|gc?s|az|abfss?):/|::[\w+]+://|\?[\w-]+=[^*?/]*&|\?(?i:sig|\w*token)="
+)
+_PRIVATE = re.compile(r"\?[\w-]+=.*|(?<=:/)[^@]*@", re.S)
 # The parameters that sign a URL for S3, GCS, Azure or a CDN. They change while the object stays the same.
 _SIGNING = re.compile(
     r"x-(amz|goog)-.*|sig(nature)?|s[etprvs]|spr|srt|sk\w+|expires|policy|key-pair-id|\w*access(key)?id|\w*token", re.I
@@ -57,9 +61,9 @@ class Access:
 
     def copies(self) -> Copies | None:
         if self.cache and not self._copies:
-            from stoker.storage.remote.copies import Copies
+            from stoker.storage.remote.copies import copies_in
 
-            self._copies = Copies(os.fspath(self.cache.path), int(self.cache.size or 0), self.since)
+            self._copies = copies_in(os.fspath(self.cache.path), int(self.cache.size or 0), self.since)
         return self._copies
 
 
@@ -82,14 +86,19 @@ class Parts(NamedTuple):
     def of(url: str) -> Parts:
         scheme, _, rest = url.partition("://")
         scheme = scheme.lower()
+        # A password may hold "?" or "#", and a secret key slashes. A host has no colon but that of its port.
+        login = re.match(r"[^/:@?#\[]*:(?!\d+[/?#])[^@]*@(?:[^/?#]*@)?|[^/?#]*@", rest)
+        user = login[0][:-1] if login and (":" in login[0] or scheme in _WEB) else ""
+        rest = rest[len(user) + bool(user) :]
         # In a bucket, "?" is a wildcard unless parameters follow it.
         found = re.search(r"\?|#" if scheme in _WEB else r"\?(?=[\w-]+=)", rest)
         rest, query = (rest[: found.start()], rest[found.start() :]) if found else (rest, "")
-        # A secret key may hold slashes.
-        login = re.match(r"[^/]*@|[^/:@]*:(?!\d+/)[^@]*@", rest)
-        user = login[0][:-1] if login and (":" in login[0] or scheme in _WEB) else ""
-        host, _, path = rest[len(user) + bool(user) :].partition("/")
+        host, _, path = rest.partition("/")
         return Parts(scheme, user, host, path, query.partition("#")[0][1:])
+
+    def __repr__(self) -> str:
+        """Debuggers and error trackers show the variables of each frame."""
+        return f"Parts({self.name!r})"
 
     @property
     def is_web(self) -> bool:
@@ -135,9 +144,8 @@ class Url(str):
         import hashlib
 
         terms = [term for term in self.parts.query.split("&") if not _SIGNING.fullmatch(term.partition("=")[0])]
-        return hashlib.sha256(ascii((self.parts.name, list(filter(None, terms)), *self.stamp)).encode()).hexdigest()[
-            :32
-        ]
+        identity = ascii((self.parts.name, list(filter(None, terms)), *self.stamp))
+        return hashlib.sha256(identity.encode()).hexdigest()[:32]
 
     def fingerprinted(self) -> object:
         return self.digest()
@@ -145,6 +153,15 @@ class Url(str):
 
 def is_url(path: str) -> bool:
     return _SCHEME.match(path) is not None
+
+
+def refuse_spoilt_url(path: str) -> None:
+    """The error for a missing file would show all of it, with any login or signature."""
+    if not is_url(path) and _SPOILT.search(path) and not os.path.lexists(path):
+        raise StorageError(
+            f"{re.sub(_PRIVATE, '', path)}: is neither a file nor a URL. Pass a URL as a str that starts with its "
+            'scheme and "://". pathlib drops one of the slashes, and a chain such as simplecache::s3:// is not read.'
+        )
 
 
 def shown(path: str) -> str:

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import os
 import shutil
 import time
@@ -44,6 +45,8 @@ class Claim:
                     file.write(_checksums(data, 0, self._path))
                 os.replace(self._path + ".part", self._path)
                 return
+        except FileNotFoundError:  # The folder was deleted meanwhile.
+            pass
         except OSError as error:
             self._copies.warn(error)
         finally:
@@ -118,9 +121,8 @@ class Copies:
 
     def reserve(self, size: int, draft: int | None = None) -> bool:
         """Adds to the count of bytes, if they fit. A draft gets its size at once, so that a recount sees it."""
-        with open(os.open(f"{self._folder}/size", os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as ledger:
-            fcntl.flock(ledger, fcntl.LOCK_EX)
-            stored = ledger.read(8)
+        with _locked(f"{self._folder}/size") as ledger:
+            stored = os.pread(ledger, 8, 0)
             used = int.from_bytes(stored, "little") if len(stored) == 8 else self._recount()
             fits = True
             if draft is not None:
@@ -129,7 +131,7 @@ class Copies:
                 used = self._make_room(used, limit - size) if used + size > limit else used
                 if fits := used + size <= limit:
                     os.ftruncate(draft, size)
-            os.pwrite(ledger.fileno(), max(used + size * fits, 0).to_bytes(8, "little"), 0)
+            os.pwrite(ledger, max(used + size * fits, 0).to_bytes(8, "little"), 0)
             return fits
 
     def _make_room(self, used: int, target: int) -> int:
@@ -165,6 +167,21 @@ class Copies:
                 "fetched in every epoch. Name a folder that can be written and has room.",
                 stacklevel=1,
             )
+
+
+# `interleave` makes a reader for each file, and each would count the files of a full cache again.
+copies_in = functools.lru_cache(16)(Copies)
+
+
+@contextlib.contextmanager
+def _locked(path: str) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield descriptor
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing would leave it locked by a process that was forked meanwhile.
+        os.close(descriptor)
 
 
 def _checksums(data: Array, first_page: int, path: str) -> bytes:

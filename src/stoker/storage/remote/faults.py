@@ -31,6 +31,7 @@ class Kind(enum.Enum):
     MISSING = "Check the URL."
     REGION = 'The bucket may lie in another region: pass {"region": ...} in storage_options.'
     CHANGED = "Let its writer finish, then make the dataset again."
+    UNSIZED = "Download it, and read the file."
     OTHER = "Check the URL and storage_options."
 
     @property
@@ -69,6 +70,10 @@ def of_obstore(error: Exception, parts: Parts, options: Mapping[str, Any]) -> Fa
         return Fault(_kind_of(int(status[1]), code), cause)
     if "redirect without LOCATION" in text:
         return Fault(Kind.REGION, "the server answered with a redirect")
+    if "TooManyRedirects" in text:
+        return Fault(Kind.OTHER, "the server redirects without end")
+    if "MissingContentLength" in text:
+        return Fault(Kind.UNSIZED, "the server does not say how long it is")
     if "kind: Connect" in text:
         causes = {"dns error": "its host's name is unknown", "ertificate": "its certificate is not trusted"}
         known = (cause for sign, cause in causes.items() if sign in text)

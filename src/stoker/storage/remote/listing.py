@@ -49,7 +49,7 @@ async def _match(store: Store, parts: Parts, is_data: Callable[[str], bool]) -> 
         dict(await store.list(parts._replace(path=folder), deep=not rest or "/" in rest or "**" in rest)).items()
     )
     # Tools make a folder visible as an empty object of its name.
-    folders = {folder} | {path.rpartition("/")[0] for path, _ in listed}
+    folders = {folder} | {path[: slash.start()] for path, _ in listed for slash in re.finditer("/", path)}
     named = {
         path[len(folder) :].lstrip("/"): (path, stamp) for path, stamp in listed if stamp.size or path not in folders
     }

@@ -11,7 +11,6 @@ import weakref
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
-from urllib.parse import unquote
 
 from stoker.storage.remote import faults, forks
 from stoker.storage.remote.options import arguments
@@ -61,9 +60,11 @@ class ObjectStore(Store):
             return self._client(self._root, lists=True), parts.path
         if not parts.is_web:
             return self._client(self._root), parts.path
-        if not parts.query and _PLAIN_PATH.fullmatch(parts.path):
-            return self._client(self._root), unquote(parts.path)
-        return self._client(parts.name + (f"?{parts.query}" if parts.query else "")), ""
+        # A client is costly to make and has connections of its own, so URLs with the same query share one.
+        query = f"?{parts.query}" if parts.query else ""
+        if _PLAIN_PATH.fullmatch(parts.path):
+            return self._client(self._root + query), parts.path
+        return self._client(parts.name + query), ""
 
     def _fault(self, error: Exception, parts: Parts) -> faults.Fault:
         return faults.of_obstore(error, parts, self._options)

@@ -5,7 +5,10 @@ from __future__ import annotations
 import base64
 import json
 import os
+import re
 from collections.abc import Mapping
+from datetime import timedelta
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -18,9 +21,17 @@ Config = dict[str, Any]
 # The whole time-out would cover the body, and so punish a slow link. That for each read finds a stall.
 _CLIENT = {"timeout": "1h", "read_timeout": "10s", "connect_timeout": "5s", "pool_idle_timeout": "15s"}
 _CLIENT_NAMES = (*_CLIENT, "allow_http", "allow_invalid_certificates", "proxy_url", "root_certificate", "user_agent")
+# They tune the buffers, caches and pools of fsspec's clients, and decide neither what is read nor as whom.
+_TUNING = re.compile(
+    r"(default_)?(block_?size|cache_type|fill_cache)|cache_(timeout|regions)|(use_listings|skip_instance)_cache"
+    r"|listings_expiry_time|max_(concurrency|paths|pool_connections)|asynchronous|retries|tcp_keepalive|consistency"
+)
+_GROUPS = ("config", "config_kwargs", "client_kwargs")
 _S3_NAMES = {
     "key": "access_key_id",
     "secret": "secret_access_key",
+    "username": "access_key_id",
+    "password": "secret_access_key",
     "token": "session_token",
     "endpoint_url": "endpoint",
     "region_name": "region",
@@ -43,11 +54,14 @@ _AWS_SOURCES = (
 
 def arguments(service: str, parts: Parts, options: Mapping[str, Any]) -> Config:
     """`service` is "s3", "gs", "az" or "http"."""
-    config = {name: value for name, value in options.items() if value is not None and name != "retry_config"}
+    config = _flattened(options)
     client = _CLIENT | config.pop("client_options", {})
-    config = config.pop("config", {}) | config.pop("client_kwargs", {}) | config
-    config = {str(name).lower().removeprefix("aws_"): value for name, value in config.items()}
     client |= {name: config.pop(name) for name in _CLIENT_NAMES if name in config}
+    client |= {name: timedelta(seconds=client[name]) for name in _CLIENT if isinstance(client[name], int | float)}
+    if (verify := config.pop("verify", True)) is False:
+        client["allow_invalid_certificates"] = True
+    elif verify is not True:
+        client["root_certificate"] = Path(verify).read_bytes()
     if headers := config.pop("headers", None):
         client["default_headers"] = dict(headers)
     if config.pop("anon", False):
@@ -67,8 +81,20 @@ def arguments(service: str, parts: Parts, options: Mapping[str, Any]) -> Config:
     return {"client_options": client} | config
 
 
+def _flattened(options: Mapping[str, Any]) -> Config:
+    given = {name: value for group in _GROUPS for name, value in (options.get(group) or {}).items()} | dict(options)
+    config = {str(name).lower().removeprefix("aws_"): value for name, value in given.items() if value is not None}
+    unused = (*_GROUPS, "retry_config")
+    return {name: value for name, value in config.items() if name not in unused and not _TUNING.fullmatch(name)}
+
+
 def _for_s3(config: Config, parts: Parts) -> Config:
     config = {_S3_NAMES.get(name, name): value for name, value in config.items()}
+    config.pop("use_ssl", None)  # An endpoint's own scheme decides, as it does for boto3.
+    if config.get("signature_version") == "s3v4":  # obstore knows no other.
+        del config["signature_version"]
+    if config.get("s3") in ({"addressing_style": "path"}, {"addressing_style": "auto"}):  # obstore's own way
+        del config["s3"]
     names = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
     if endpoint := next(filter(None, map(os.environ.get, names)), None):
         config.setdefault("endpoint", endpoint)
@@ -92,8 +118,6 @@ def _has_aws_files() -> bool:
 
 def _from_profile(profile: str | None, config: Config, parts: Parts) -> Config:
     """obstore reads no profiles, so boto3 finds the credentials, and renews those that expire."""
-    from datetime import timedelta
-
     session = need("boto3", "cloud", "Reading AWS profiles").Session(profile_name=profile)
     if session.get_credentials() is None:
         raise _no_credentials(parts)
@@ -109,7 +133,8 @@ def _no_credentials(parts: Parts) -> Exception:
 
 
 def _for_gs(config: Config, parts: Parts) -> Config:
-    config.pop("project", None)  # gcsfs needs it only to list buckets.
+    for name in ("project", "access"):  # gcsfs needs them only to list buckets and to write.
+        config.pop(name, None)
     for name in ("endpoint_url", "endpoint"):
         if name in config:
             config["base_url"] = config.pop(name)
@@ -120,15 +145,19 @@ def _for_gs(config: Config, parts: Parts) -> Config:
         config["skip_signature"] = True
     elif isinstance(token, Mapping):
         config["service_account_key"] = json.dumps(dict(token))
+    elif not isinstance(token, str | os.PathLike) or token in ("cache", "browser"):
+        cause = "token must be a key, its file or an access token; others go in obstore's credential_provider"
+        raise Fault(Kind.OTHER, cause).error(parts, "reached")
     elif token not in ("google_default", "cloud"):
-        config["application_credentials" if os.path.isfile(token) else "bearer_token"] = os.fspath(token)
+        # A file that is missing must not be sent as a token.
+        is_file = not isinstance(token, str) or token.endswith(".json") or os.path.isfile(token)
+        config |= {"application_credentials": os.path.expanduser(token)} if is_file else {"bearer_token": token}
     return config
 
 
 def _for_az(config: Config, parts: Parts) -> Config:
-    text = config.pop("connection_string", None) or (
-        "" if config else os.environ.get("AZURE_STORAGE_CONNECTION_STRING")
-    )
+    usual = None if config else os.environ.get("AZURE_STORAGE_CONNECTION_STRING")
+    text = config.pop("connection_string", usual)
     terms = dict(term.partition("=")[::2] for term in (text or "").split(";"))
     found = {ours: terms[theirs] for theirs, ours in _CONNECTION_STRING.items() if theirs in terms}
     return found | ({"sas_key": parts.query} if parts.query else {}) | config

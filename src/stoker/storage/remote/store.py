@@ -59,7 +59,7 @@ class Store(ABC):
     """One bucket or host. Its public methods raise only StorageError, with no secret in it."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        self._retries = Retries.of(options.get("retry_config", {}))
+        self._retries = Retries.of(options.get("retry_config") or {})
         self._has_answered = False
 
     @abstractmethod
