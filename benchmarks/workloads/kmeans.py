@@ -21,6 +21,7 @@ from benchmarks.workloads.records import FILES, RECORDS, WIDTH
 
 CLUSTERS = 500
 _SEEDS = range(5)
+_BARE = {"init": "random", "reassignment_ratio": 0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,26 +53,24 @@ def _stoker(job: Job) -> list[Variant]:
     return [Variant(f"no settings, {best_screen()} screen", build)]
 
 
-def _sklearn(job: Job) -> list[Variant]:
+def _sklearn(start: dict[str, Any], job: Job) -> list[Variant]:
     from sklearn import config_context
     from sklearn.cluster import MiniBatchKMeans
     from threadpoolctl import threadpool_limits
 
     batches = [batch["feats"].astype(np.float32) for batch in _batches(job)]
 
-    def build(threads: int, options: dict[str, Any]) -> Iterator[_Fitted]:
+    def build(threads: int) -> Iterator[_Fitted]:
         os.environ["OMP_NUM_THREADS"] = str(threads)  # Without it, scikit-learn keeps to one thread a physical core.
-        model = MiniBatchKMeans(CLUSTERS, batch_size=job.batch_size, compute_labels=False, random_state=0, **options)
+        model = MiniBatchKMeans(CLUSTERS, batch_size=job.batch_size, compute_labels=False, random_state=0, **start)
         with threadpool_limits(threads), config_context(assume_finite=True, skip_parameter_validation=True):
             for batch in batches:
                 model.partial_fit(batch)
         yield _Fitted(sum(map(len, batches)), model.cluster_centers_)
 
     cores = len(os.sched_getaffinity(0))
-    starts = {"k-means++": {}, "random start, no reassignment": {"init": "random", "reassignment_ratio": 0}}
     return [
-        Variant(f"float32 partial_fit in memory, {start}, threads={threads}", partial(build, threads, options))
-        for start, options in starts.items()
+        Variant(f"float32 partial_fit in memory, threads={threads}", partial(build, threads))
         for threads in sorted({cores, max(cores // 2, 1)})
     ]
 
@@ -117,7 +116,11 @@ class Clustering:
             self.name,
             rows=RECORDS.rows,
             batch_size=RECORDS.batch_size,
-            contenders=(Contender("Stoker", _stoker, "subject"), Contender("scikit-learn", _sklearn)),
+            contenders=(
+                Contender("Stoker", _stoker, "subject"),
+                Contender("scikit-learn", partial(_sklearn, {})),
+                Contender("scikit-learn, random start and no reassignment", partial(_sklearn, _BARE)),
+            ),
             must=1.8 if has_bfloat16 else 1.25,
             goal=3.5,
             files=FILES,

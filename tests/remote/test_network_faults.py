@@ -119,14 +119,14 @@ def test_a_lasting_fault_between_two_files_is_an_error_that_cannot_be_ignored(bu
 @pytest.mark.parametrize("indexed", [False, True])
 def test_a_lasting_fault_on_a_record_boundary_is_an_error_after_the_records_before_it(bucket, tmp_path, indexed):
     path = tmp_path / "records"
-    stoker.write_tfrecord((bytes([n]) * ((1 << 20) - 16) for n in range(6)), path)
+    stoker.write_tfrecord((bytes([n]) * ((2 << 20) - 16) for n in range(6)), path)
     options = {"index": tmp_path / "index"} if indexed else {}
     rows = stoker.read_tfrecord(
         bucket.put("r", path.read_bytes()), parse=False, storage_options=bucket.options, **options
     )
     if indexed:
         assert len(rows) == 6
-    bucket.proxy.fault = lambda request: 500 if request.covers(4 << 20) else None
+    bucket.proxy.fault = lambda request: 500 if request.covers(8 << 20) else None
     before, error = until_error(rows.ignore_errors())
     assert [record[0] for record in before] == list(range(len(before)))
     assert len(before) == 4 or (indexed and 0 < len(before) < 4)  # Neighbours share a request, and its fate.

@@ -35,7 +35,7 @@ def test_a_full_shuffle_of_small_rows_warns_and_comes_as_from_disk(bucket, tmp_p
 
 
 def test_a_full_shuffle_of_large_records_needs_no_warning(bucket, tmp_path):
-    local, remote = stored(bucket, tmp_path, "varying", sizes=(2, 1), width=5_000_000)
+    local, remote = stored(bucket, tmp_path, "varying", sizes=(2, 1), width=9_000_000)
     assert listed(remote().shuffle()) == listed(local.shuffle())
     assert listed(remote()) == listed(local)
 
@@ -74,13 +74,12 @@ def test_each_of_four_ranks_fetches_only_its_share(bucket, tmp_path, way):
         bucket.fetched()
         rows = remote(**options).distribute(rank, 4)
         found += listed(rows.shuffle(10) if way == "mixed" else rows)
-        footers = 8 * 65_536 * (way == "parquet")
-        assert bucket.fetched() - footers <= 1.1 * total_bytes(tmp_path) / 4
+        assert bucket.fetched() <= 1.1 * total_bytes(tmp_path) / 4
     assert sorted(map(repr, found)) == sorted(map(repr, listed(local)))
 
 
 def test_no_byte_is_fetched_twice_where_a_header_lies_across_two_requests(bucket, tmp_path):
-    records = [bytes((4 << 20) - 16 - 5), b"across", b"last"]
+    records = [bytes((8 << 20) - 16 - 5), b"across", b"last"]
     stoker.write_tfrecord(records, tmp_path / "r")
     url = bucket.put("r", (tmp_path / "r").read_bytes())
     assert list(stoker.read_tfrecord(url, parse=False, storage_options=bucket.options)) == records

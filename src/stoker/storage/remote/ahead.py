@@ -8,17 +8,18 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from time import perf_counter
 
 import numpy as np
 
-from stoker.runtime import statistics
+from stoker.runtime import errands, statistics
 from stoker.runtime.lifetime import Lifetime
 from stoker.runtime.memory import Ledger
 from stoker.runtime.ragged import Array
 from stoker.storage.remote import loop
 from stoker.storage.remote.fetching import BLOCK_BYTES, Fetcher, Job, Range
+from stoker.storage.remote.width import Width
 from stoker.storage.urls import Url
 
 UNCUT_BYTES = 1 << 20  # One of several ranges, up to this size, may be read in any order.
@@ -26,6 +27,7 @@ _LEAST_PIECE_BYTES = 128 << 10
 _MOST_BYTES = 256 << 20
 _MOST_PIECES = 64
 _FIRST_PIECES = 4
+_POLL_SECONDS = 0.05
 _KEPT_BEHIND_BYTES = 256 << 10  # A parser may look at the start of a file, and then begin again.
 
 
@@ -38,6 +40,14 @@ class _Piece:
     future: Future[list[Array]] | None = None
     data: Array | None = None
     asked: bool = False  # by the reader
+    width: int = 0  # at which it was sent
+    seconds: float = 0.0  # that it took
+
+    async def fetch(self, job: Job) -> list[Array]:
+        began = perf_counter()
+        data = await job.run()
+        self.seconds = perf_counter() - began
+        return data
 
 
 class ReadAhead(Fetcher):
@@ -62,15 +72,14 @@ class ReadAhead(Fetcher):
         super().__init__(lifetime.check)
         self._plans, self._lifetime, self._account = plans, lifetime, ledger.account(lifetime)
         self._room = min(ledger.budget // 4, _MOST_BYTES) // lanes
-        self._most_pieces = max(_MOST_PIECES // lanes, 2)
-        self._window = min(_FIRST_PIECES, self._most_pieces) if eager else 0  # pieces that may be ahead of the reader
+        self._width, self._eager = Width(_FIRST_PIECES, max(_MOST_PIECES // lanes, 2)), eager
         self._splits: deque[list[_Piece]] = deque([[]])  # from the present one on, each by its offsets
         self._starts: list[int] = []  # of the present one's pieces
         self._planned: deque[_Piece] = deque()  # not yet sent for, in the order in which they will be needed
         self._held: set[_Piece] = set()
         self._ahead, self._allowance = 0, most_bytes
         self._latest: _Piece | None = None
-        self._under_way = False  # The wait for the first piece says nothing.
+        self._flying: set[Future[list[Array]]] = set()
         self._unreported = [0.0, 0, 0]
         lifetime.on_stop(self._cancel)
 
@@ -131,16 +140,23 @@ class ReadAhead(Fetcher):
         elif not self._send(piece, needed=True):
             return
         assert piece.future
-        if not piece.future.done() and self._under_way:  # It has had to wait, so it should look further ahead.
-            self._window = min(self._window + max(self._window // 2, 1), self._most_pieces)
-        piece.asked, began = True, perf_counter()
+        piece.asked, began, waits = True, perf_counter(), not piece.future.done()
         self._send_ahead()
-        piece.data = loop.wait(piece.future, self._check)[0]
-        self._window, self._under_way = self._window or 1, True
+        while not piece.future.done():  # Those that overtake it make room for others.
+            self._check()
+            errands.check()
+            wait([piece.future, *self._flying], _POLL_SECONDS, FIRST_COMPLETED)
+            self._send_ahead()
+        piece.data, self._eager = loop.wait(piece.future, self._check)[0], True
+        self._width.observe(piece.width, len(piece.data), piece.seconds, waited=waits)
         self._waited(perf_counter() - began, len(piece.data), 1)
 
     def _send_ahead(self) -> None:
-        while self._ahead < self._window and self._allowance > 0 and (self._planned or self._plan()):
+        self._flying = {future for future in self._flying if not future.done()}
+        width = self._width.requests * self._eager
+        while len(self._flying) < width and self._ahead < 2 * width and self._allowance > 0:
+            if not self._planned and not self._plan():
+                return
             if self._planned and not self._planned[0].asked:
                 if not self._send(self._planned[0], needed=False):
                     return
@@ -156,7 +172,9 @@ class ReadAhead(Fetcher):
             self._account.adjust(size)
         elif (not needed and self._account.held + size > self._room) or not self._account.grant(size):
             return False
-        piece.future = loop.submit(Job.in_block(piece.url, piece.start, piece.stop).run())
+        piece.future = loop.submit(piece.fetch(Job.in_block(piece.url, piece.start, piece.stop)))
+        piece.width = self._width.requests
+        self._flying.add(piece.future)
         self._held.add(piece)
         self._allowance -= size
         if self._lifetime.stopped:  # It was closed just now, too soon to cancel this one.
@@ -177,7 +195,7 @@ class ReadAhead(Fetcher):
 
     def _plan(self) -> bool:
         """Cuts the next split into pieces, each within one block."""
-        if len(self._splits) > _MOST_PIECES or (ranges := next(self._plans, None)) is None:
+        if len(self._splits) > 2 * _MOST_PIECES or (ranges := next(self._plans, None)) is None:
             return False
         size = min(max(self._room // (3 + len(ranges)), _LEAST_PIECE_BYTES), BLOCK_BYTES)
         pieces: list[tuple[float, _Piece]] = []

@@ -17,7 +17,7 @@ from stoker.storage.remote.copies import Claim, Copies
 from stoker.storage.remote.store import Store
 from stoker.storage.urls import Url
 
-BLOCK_BYTES = 4 << 20  # The local cache copies whole blocks, and no request is longer.
+BLOCK_BYTES = 8 << 20  # The local cache copies whole blocks, and no request is longer.
 _AROUND_BYTES = 128 << 10
 _GAP_BYTES = 512  # Reading past so much costs less than the headers of another request.
 _GAP_SHARE = 20  # So does a twentieth of the bytes beside it. More would make ranks fetch one another's rows.
