@@ -20,8 +20,9 @@ from benchmarks.workloads import records, tiny
 
 _MOST = {"statistics": 0.02, "sampling": 0.05}
 _MODES = ["none", "statistics", "sampling"]
-_TURNS_PER_ROUND = 6  # Two percent is within the noise of a few.
-_REPEATS = 4
+# A shared machine drifts by more than is to be measured, so runs are short, many and close together.
+_TURNS_PER_ROUND = 50
+_REPEATS = 1
 
 
 def _patches(mode: str) -> list[Any]:
