@@ -33,7 +33,7 @@ clean:
 	touch $@
 
 .venv/.group-%: pyproject.toml .venv/.created
-	$(BIN)/python -m pip install --quiet --group $*
+	$(BIN)/python -m pip install --quiet --no-compile --group $*
 	touch $@
 
 # Fetched beforehand, since the tests have no network. Without it, one test is skipped.

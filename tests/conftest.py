@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -63,3 +64,18 @@ def bucket(s3_port, monkeypatch, tmp_path):
         monkeypatch.setenv(name, str(tmp_path / name))
     with proxy(s3_port) as front:
         yield Bucket(s3_port, front)
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Runs the `stoker` command in this process, and gives its status, its output and its errors."""
+    from stoker import cli
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["stoker", *map(str, arguments)])
+        monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # typer replaces it
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import uuid
 import warnings
 
@@ -11,6 +12,11 @@ from naive import Program, interpret
 import stoker
 from stoker.loader import Loader
 from stoker.runtime.run import Settings
+
+
+def blocks(first, count):
+    """The numbers of some blocks of seeds. STOKER_TEST_BLOCKS asks for that many times as many."""
+    return range(first, first + count * int(os.environ.get("STOKER_TEST_BLOCKS", 1)))
 
 
 def total(element):

@@ -553,14 +553,15 @@ def test_a_node_that_lacks_stoker_is_named(cluster, tmp_path):
         ray.init(sys.argv[1], runtime_env={"env_vars": {"PYTHONPATH": sys.argv[2]}})
         list(stoker.range(4).map(abs, executor="ray"))
     """
-    last = run_script(script, cluster.address, tmp_path).stderr.splitlines()[-1]
-    assert re.search(r"WorkerError: .* node \S+ cannot import Stoker .* Install the same version", last)
+    errors = run_script(script, cluster.address, tmp_path).stderr  # Ray's own lines may come last.
+    assert re.search(r"WorkerError: .* node \S+ cannot import Stoker .* Install the same version", errors)
 
 
 def test_ray_address_is_joined_and_ctrl_c_leaves_nothing(cluster, ray, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", cluster.address)
     script = """
-        import time, stoker
+        import signal, time, stoker
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background starts with it ignored.
         for n in stoker.range(100).map(lambda n: time.sleep(1000 * n) or n).loader(executor="ray", workers=1):
             print("got", n, flush=True)
     """

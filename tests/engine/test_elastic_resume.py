@@ -9,7 +9,7 @@ from random import Random
 import numpy as np
 import pytest
 from naive import Program, interpret, plain
-from programs import build, loader_of, number, random_program, random_settings, random_source, through_json
+from programs import blocks, build, loader_of, number, random_program, random_settings, random_source, through_json
 
 import stoker
 
@@ -121,7 +121,7 @@ def counted(ranks):
     return collections.Counter(n for elements in ranks for element in elements for n in samples(element))
 
 
-@pytest.mark.parametrize("block", range(8))
+@pytest.mark.parametrize("block", blocks(0, 3))
 def test_random_pipelines_through_random_world_sizes(block, folder):
     for seed in range(1000 * block, 1000 * block + 40):
         random = Random(seed)
@@ -138,7 +138,7 @@ def test_random_pipelines_through_random_world_sizes(block, folder):
         assert seen == expected, (seed, make(0, 1))
 
 
-@pytest.mark.parametrize("block", range(10, 14))
+@pytest.mark.parametrize("block", blocks(10, 2))
 def test_a_rank_resumes_exactly_at_every_position_also_after_a_change_of_size(block, folder):
     for seed in range(1000 * block, 1000 * block + 15):
         random = Random(seed)

@@ -1,30 +1,18 @@
 """`stoker kmeans`, on files of each format."""
 
-import sys
-
 import numpy as np
 import pytest
 from kmeans_kit import blobs, squares
 
 import stoker
-from stoker import cli
 from stoker.cluster import KMeans
 
 ROWS = blobs(500).astype(np.float32).astype(np.float64)
 
 
-@pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["stoker", *map(str, arguments)])
-        monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # typer replaces it
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 def raw(name, rows, **options):
