@@ -258,7 +258,8 @@ def test_a_spoilt_url_is_explained_without_its_secrets(read, spoil):
     assert "SECRET" not in str(caught.value)
 
 
-def test_urls_that_differ_only_in_their_query_are_different_objects(loopback_only, tmp_path):
+@pytest.mark.parametrize("term", ["id", "token"])
+def test_urls_that_differ_only_in_their_query_are_different_objects(loopback_only, tmp_path, term):
     class ByQuery(Quiet):
         def do_GET(self):
             self.send_response(200)
@@ -267,7 +268,7 @@ def test_urls_that_differ_only_in_their_query_are_different_objects(loopback_onl
             self.wfile.write(self.path[-1].encode())
 
     with serving(ByQuery) as host:
-        rows = stoker.read_text([f"http://{host}/get?id={n}" for n in range(3)], local_cache=tmp_path)
+        rows = stoker.read_text([f"http://{host}/get?{term}={n}" for n in range(3)], local_cache=tmp_path)
         assert list(rows) == list(rows) == ["0", "1", "2"]
 
 

@@ -140,10 +140,13 @@ class Url(str):
         return Url(self.parts, Access(access.options or own.options, access.cache or own.cache, own.since), self.stamp)
 
     def digest(self) -> str:
-        """Tells this version of this object from any other, however it is signed."""
+        """Tells this version of this object from any other, however it is signed. With no ETag to go by, a term that
+        looks like a signature may be all that tells two objects apart."""
         import hashlib
 
-        terms = [term for term in self.parts.query.split("&") if not _SIGNING.fullmatch(term.partition("=")[0])]
+        terms = self.parts.query.split("&")
+        if self.stamp.tag:
+            terms = [term for term in terms if not _SIGNING.fullmatch(term.partition("=")[0])]
         identity = ascii((self.parts.name, list(filter(None, terms)), *self.stamp))
         return hashlib.sha256(identity.encode()).hexdigest()[:32]
 
