@@ -9,7 +9,7 @@ demo: .venv/.built
 	$(BIN)/stoker demo
 
 test: .venv/.built .venv/.group-test .venv/.model
-	tests/loopback-only $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	tests/loopback-only $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.built .venv/.group-lint
 	$(BIN)/ruff check .

@@ -14,9 +14,9 @@ from stoker.loader import Loader
 from stoker.runtime.run import Settings
 
 
-def blocks(first, count):
-    """The numbers of some blocks of seeds. STOKER_TEST_BLOCKS asks for that many times as many."""
-    return range(first, first + count * int(os.environ.get("STOKER_TEST_BLOCKS", 1)))
+def blocks(first):
+    """The numbers of the blocks of seeds to run: one, or as many as STOKER_TEST_BLOCKS asks for."""
+    return range(first, first + int(os.environ.get("STOKER_TEST_BLOCKS", 1)))
 
 
 def total(element):

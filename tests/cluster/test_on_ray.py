@@ -547,7 +547,8 @@ def test_without_a_cluster_none_is_started_and_one_that_runs_on_this_host_is_joi
 
 
 def test_a_node_that_lacks_stoker_is_named(cluster, tmp_path):
-    (tmp_path / "stoker.py").write_text("raise ModuleNotFoundError(\"No module named 'stoker'\")")
+    # An editable install would find the package before any stand-in on the path.
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['stoker'] = None")
     script = """
         import sys, ray, stoker
         ray.init(sys.argv[1], runtime_env={"env_vars": {"PYTHONPATH": sys.argv[2]}})

@@ -121,7 +121,7 @@ def counted(ranks):
     return collections.Counter(n for elements in ranks for element in elements for n in samples(element))
 
 
-@pytest.mark.parametrize("block", blocks(0, 3))
+@pytest.mark.parametrize("block", blocks(0))
 def test_random_pipelines_through_random_world_sizes(block, folder):
     for seed in range(1000 * block, 1000 * block + 40):
         random = Random(seed)
@@ -138,7 +138,7 @@ def test_random_pipelines_through_random_world_sizes(block, folder):
         assert seen == expected, (seed, make(0, 1))
 
 
-@pytest.mark.parametrize("block", blocks(10, 2))
+@pytest.mark.parametrize("block", blocks(10))
 def test_a_rank_resumes_exactly_at_every_position_also_after_a_change_of_size(block, folder):
     for seed in range(1000 * block, 1000 * block + 15):
         random = Random(seed)

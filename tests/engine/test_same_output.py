@@ -21,7 +21,7 @@ def programs(block, count):
     return ((random_program(random), random) for random in map(Random, range(1000 * block, 1000 * block + count)))
 
 
-@pytest.mark.parametrize("block", blocks(0, 3))
+@pytest.mark.parametrize("block", blocks(0))
 def test_every_executor_worker_count_and_chunk_size(block, folder):
     grid = [("inline", None), (None, None), ("threads", 1), ("threads", 2), ("threads", 5)]
     for program, _ in programs(block, 40):
@@ -31,7 +31,7 @@ def test_every_executor_worker_count_and_chunk_size(block, folder):
                 assert outcome(loader) == expected, (program, executor, workers, chunk_rows)
 
 
-@pytest.mark.parametrize("block", blocks(0, 2))
+@pytest.mark.parametrize("block", blocks(0))
 def test_worker_processes(block, folder):
     for program, _ in programs(block, 40):
         dataset, expected = build(program, folder), outcome(interpret(program))
@@ -40,7 +40,7 @@ def test_worker_processes(block, folder):
                 assert outcome(loader) == expected, (program, workers, chunk_rows)
 
 
-@pytest.mark.parametrize("block", blocks(50, 2))
+@pytest.mark.parametrize("block", blocks(50))
 def test_a_tuner_that_changes_its_mind_at_every_chunk(block, folder, monkeypatch):
     whims, ran = Random(block), set()
 
@@ -67,7 +67,7 @@ def test_a_tuner_that_changes_its_mind_at_every_chunk(block, folder, monkeypatch
     assert ran >= {(False, 0), (False, 1), (False, 2), (True, 1), (True, 2)}
 
 
-@pytest.mark.parametrize("block", blocks(10, 2))
+@pytest.mark.parametrize("block", blocks(10))
 def test_later_epochs_and_a_tight_budget(block, folder):
     for program, random in programs(block, 100):
         settings = random_settings(random)
@@ -78,7 +78,7 @@ def test_later_epochs_and_a_tight_budget(block, folder):
                 assert outcome(loader) == outcome(interpret(program, epoch)), (program, epoch)
 
 
-@pytest.mark.parametrize("block", blocks(20, 3))
+@pytest.mark.parametrize("block", blocks(20))
 def test_resuming_at_every_position(block, folder):
     for program, random in programs(block, 40):
         dataset, expected = build(program, folder), outcome(interpret(program, 1))
@@ -92,7 +92,7 @@ def test_resuming_at_every_position(block, folder):
                 assert outcome(loader) == expected[position:], (program, position)
 
 
-@pytest.mark.parametrize("block", blocks(30, 2))
+@pytest.mark.parametrize("block", blocks(30))
 def test_resuming_again_and_again(block, folder):
     for program, random in programs(block, 80):
         dataset, expected = build(program, folder), outcome(interpret(program))
@@ -110,7 +110,7 @@ def test_resuming_again_and_again(block, folder):
         assert seen == expected, program
 
 
-@pytest.mark.parametrize("block", blocks(40, 1))
+@pytest.mark.parametrize("block", blocks(40))
 def test_the_look_family_agrees_with_iteration(block, folder):
     indexed = 0
     for program, _ in programs(block, 200):

@@ -164,3 +164,23 @@ def test_offsets_in_memory_count_against_the_budget_and_give_way_to_a_small_one(
             next(records)
             assert (loader._resources.ledger.charged() >= 8 * 40_000) == charged
             assert len(list(records)) == 39_999
+
+
+def test_an_index_that_another_process_writes_again_just_after_this_one_is_used(tmp_path, monkeypatch):
+    from stoker.formats.tfrecord.index import RecordIndex
+
+    monkeypatch.setattr("stoker.formats.tfrecord.index.IN_MEMORY_BYTES", 0)
+    records = [b"x" * n for n in range(100)]
+    stoker.write_tfrecord(records, tmp_path / "r")
+    rows = stoker.read_tfrecord(tmp_path / "r", parse=False, index=tmp_path / "index")
+    assert len(rows) == 100
+    (path,), kept = (tmp_path / "index").iterdir(), RecordIndex._kept
+    path.unlink()
+
+    def kept_and_replaced(*arguments):
+        entry = kept(*arguments)
+        os.utime(path, (1e9, 1e9))
+        return entry
+
+    monkeypatch.setattr(RecordIndex, "_kept", kept_and_replaced)
+    assert rows[70] == records[70]

@@ -118,19 +118,21 @@ class RecordIndex:
     def locate(self, tags: Array) -> Spans:
         """Turns positions into source ids, in place, and returns where those records lie."""
         spans = np.empty((len(tags), 4), np.int64)
-        mended: set[int] = set()
+        written: set[int] = set()
         while (number := self._native.locate(tags, spans)) >= 0:
-            if number in mended:
-                raise self.discard(number)
-            mended.add(number)
-            self._mend(number)
+            self._mend(number, written)
         return Spans(spans, [])
 
-    def _mend(self, number: int) -> None:
-        """For stored offsets that are damaged or gone. Another process may have built them again already."""
+    def _mend(self, number: int, written: set[int]) -> None:
+        """For stored offsets that are damaged or gone. Other processes may write them again too, before or after
+        this one, so it gives up only where what it has `written` itself is of no use."""
         with self._mending:
             old, (name, stamp) = self._entries[number], self._identify(number)
             entry = self._load(os.path.join(self._home.name, name), stamp, old.size)
+            if entry is None or entry == old:
+                if number in written:
+                    raise self.discard(number)
+                written.add(number)
             if (entry is None or entry == old) and self._folder and self._folder.access:
                 self._listing = None  # It is older than the indexes that were built since, so each is asked for.
                 entry = self._adopted(number, name, stamp)
