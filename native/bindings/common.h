@@ -84,6 +84,7 @@ void without_gil(Work work) {
 void bind_cache(nb::module_& module);
 void bind_images(nb::module_& module);
 void bind_process(nb::module_& module);
+void bind_tally(nb::module_& module);
 void bind_threads(nb::module_& module);
 void bind_weigh(nb::module_& module);
 void bind_memory(nb::module_& module);

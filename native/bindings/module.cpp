@@ -5,6 +5,7 @@ NB_MODULE(_native, module) {
   // Batches may outlive the module, in daemon threads and in globals. That is no leak worth a warning.
   nb::set_leak_warnings(false);
   stoker::bind_process(module);
+  stoker::bind_tally(module);
   stoker::bind_threads(module);
   stoker::bind_weigh(module);
   stoker::bind_memory(module);

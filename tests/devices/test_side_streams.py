@@ -158,8 +158,8 @@ def test_the_wait_for_a_copy_is_metered_as_the_device_copy(gpu):
         list(loader)
         meters = loader._resources.statistics.meters
     (meter,) = [meter for owner, meter in meters.items() if type(owner).__name__ == "Copy"]
-    assert meter.rows == 12
-    assert meter.seconds >= 12 * 0.01
+    assert meter.read().rows == 12
+    assert meter.read().seconds >= 12 * 0.01
     assert "to_device('cuda:0'): device copy" in loader.explain()
 
 

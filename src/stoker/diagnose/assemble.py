@@ -233,7 +233,7 @@ def _stage(operator: Operator, total: Totals, spent: _Times, costs: Costs, repor
     stacks, lines = stacks_and_lines(dict(operator.meter.stacks), blocks=op.storage + op.idle > 4 * op.cpu)
     memory = operator.memory
     if isinstance(operator.owner, BufferedShuffle):
-        memory = int(min(min(operator.owner.size, operator.meter.rows) * op.row_bytes, costs.budget))
+        memory = int(min(min(operator.owner.size, operator.meter.read().rows) * op.row_bytes, costs.budget))
     least = max(op.seconds / workers, op.cpu if op.python and not costs.lanes[op.lane].processes else 0)
     return Stage(
         op.id,
@@ -252,7 +252,7 @@ def _stage(operator: Operator, total: Totals, spent: _Times, costs: Costs, repor
         int(total.rows * op.row_bytes),
         total.storage_bytes,
         memory,
-        operator.meter.failures,
+        operator.meter.read().failures,
         lines,
         stacks,
     )
@@ -270,10 +270,7 @@ def _with_line(advice: Advice, stages: tuple[Stage, ...]) -> Advice:
 def _timeline(history: History, survey: Survey) -> tuple[Span, ...]:
     origin = history.stopwatch.origin
     tracks = [verdict.waits(history)] + [
-        [
-            Span(one.op.id, thread, start - origin, end - start, rows)
-            for start, end, thread, rows in one.meter.spans.copy()
-        ]
+        [Span(one.op.id, thread, start - origin, end - start, rows) for start, end, thread, rows in one.meter.spans()]
         for one in survey.operators
     ]
     # A track that has lost its oldest spans would look idle before them.

@@ -158,7 +158,7 @@ class _Count:
 
 class _Pass(Generic[T]):
     def __init__(self, iterable: Iterable[T], history: _Watch) -> None:
-        self._activity = Activity("trainer")
+        self._activity = Activity()
         self._history, self._count, self._lifetime = history, _Count(), Lifetime()
         history.begin_wait(self._count)  # A DataLoader starts its workers here.
         try:

@@ -49,11 +49,11 @@ def _details(node: Node, resources: Resources) -> Iterator[str]:
         yield from _placement(node, resources)
     yield from node.notes()
     for owner in node.steps if isinstance(node, Stage) else [node]:
-        if (meter := resources.statistics.meters.get(owner)) and meter.chunks:
+        if (meter := resources.statistics.meters.get(owner)) and (totals := meter.read()).chunks:
             name = f"{owner.label()}: " if isinstance(node, Stage) and len(node.steps) > 1 else ""
             yield (
-                f"{name}{meter.rows:,} rows in {meter.chunks:,} chunks, "
-                f"{meter.seconds:.3f} s, {meter.cpu_seconds:.3f} s of CPU"
+                f"{name}{totals.rows:,} rows in {totals.chunks:,} chunks, "
+                f"{totals.seconds:.3f} s, {totals.cpu_seconds:.3f} s of CPU"
             )
     if remark := resources.statistics.remarks.get(node):
         yield remark

@@ -54,7 +54,8 @@ class Pace:
         self.stretch = 1
         self.woken_late = 0.0  # the seconds that a thread took to go on, once there was room for the latest chunk
         self._ledger, self._python, self._cluster = ledger, python, cluster
-        self._least_stretch = _MOST_STRETCH if views else 1
+        # Native code fills megabytes in a millisecond, and the Python around each chunk would be a quarter of that.
+        self._least_stretch = _MOST_STRETCH if views else 1 if python else 2
         self._fixed = fixed_rows is not None
         self._costs: deque[float] = deque(maxlen=3)
         self._stall = 0.0

@@ -9,10 +9,10 @@ import threading
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
-from time import perf_counter, thread_time
+from time import perf_counter
 from typing import TYPE_CHECKING
 
-from stoker import _native
+from stoker._native import gil_wait_seconds, thread_seconds
 from stoker.errors import WorkerError
 from stoker.runtime.chunk import Chunk, Failure
 from stoker.runtime.crew import Crew, Unfit
@@ -124,12 +124,12 @@ class Placement:
 
     def _here(self, chunk: Chunk, context: Context) -> Iterator[tuple[Chunk, Cost]]:
         rows = len(chunk)
-        start = perf_counter(), thread_time(), _native.gil_wait_seconds()
+        start = perf_counter(), thread_seconds(), gil_wait_seconds()
         for result in self._task(chunk, context):
-            spent = perf_counter() - start[0], thread_time() - start[1], _native.gil_wait_seconds() - start[2]
+            spent = perf_counter() - start[0], thread_seconds() - start[1], gil_wait_seconds() - start[2]
             done, rows = rows - result.unfinished, result.unfinished
             yield result, Cost(done, 0, *spent)
-            start = perf_counter(), thread_time(), _native.gil_wait_seconds()
+            start = perf_counter(), thread_seconds(), gil_wait_seconds()
 
     def _engaged(self, context: Context) -> _Engagement:
         from stoker.runtime.workers.remote import USE_INLINE, USE_THREADS, Remote

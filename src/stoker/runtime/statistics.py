@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import re
 import threading
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable
-from time import perf_counter, thread_time
+from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from stoker._native import core_wait_seconds, gil_wait_seconds
+from stoker._native import Tally, claim_wait, core_wait_seconds, unclaimed
 from stoker.runtime.chunk import Chunk
 
 Result = TypeVar("Result", Chunk, Chunk | None)
@@ -24,20 +25,16 @@ MOST_SPANS = 512
 _MOST_STACKS = 2000
 _MOST_INNER_METERS = 64
 _WEIGHED_EVERY = 16  # chunks
-# An operator whose chunks have all taken less than this, for that many, is taken to spend its time computing.
-_BRIEF_SECONDS, _CAREFUL_CHUNKS = 0.00025, 16
 STALL_SECONDS = 0.001  # After this long off the CPU, it is worth asking the system whether it had no core to give.
 
 
 class Activity:
     """What one thread is doing."""
 
-    __slots__ = ("__weakref__", "core_seconds", "cpu_seconds", "gil_seconds", "meter", "name", "seconds")
+    __slots__ = ("__weakref__", "core_seconds", "meter")
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self) -> None:
         self.meter: Meter | None = None  # the innermost that is running
-        self.seconds = self.cpu_seconds = self.gil_seconds = 0.0  # that its meters have claimed
         self.core_seconds = core_wait_seconds()
 
     def waited_for_core(self, most: float) -> float:
@@ -51,7 +48,7 @@ activities: weakref.WeakValueDictionary[int, Activity] = weakref.WeakValueDictio
 
 class _Local(threading.local):
     def __init__(self) -> None:
-        self.activity = activities[threading.get_ident()] = Activity(f"thread {threading.get_native_id()}")
+        self.activity = activities[threading.get_ident()] = Activity()
 
 
 _local = _Local()
@@ -67,7 +64,7 @@ def waited_for_storage(seconds: float, size: int, requests: int = 0) -> None:
 
 def waited_for_input(seconds: float) -> None:
     """Keeps a wait for another stage out of the meters that are running on this thread."""
-    _local.activity.seconds += seconds
+    claim_wait(seconds)
 
 
 class Totals(NamedTuple):
@@ -89,65 +86,47 @@ class Totals(NamedTuple):
     def since(self, earlier: Totals) -> Totals:
         return Totals._make(now - then for now, then in zip(self, earlier, strict=True))
 
+    def plus(self, other: Totals) -> Totals:
+        return Totals._make(map(operator.add, self, other))
+
 
 class Meter:
     """One operator's own cost, without that of the operators which it pulls from. See `Totals` for its fields."""
 
     def __init__(self) -> None:
-        self.chunks = self.rows = self.failures = self.storage_bytes = self.requests = 0
-        self.weighed_rows = self.weighed_bytes = 0
-        self.seconds = self.cpu_seconds = self.gil_seconds = self.core_seconds = self.storage_seconds = 0.0
-        self.remote_seconds = self.remote_cpu_seconds = 0.0
-        self.spans: deque[Span] = deque(maxlen=MOST_SPANS)
+        self.storage_bytes = self.requests = self.weighed_rows = self.weighed_bytes = 0
+        self.core_seconds = self.storage_seconds = 0.0
         self.stacks: dict[Stack, int] = {}
-        self._careful_until = _CAREFUL_CHUNKS
+        self._tally = Tally(MOST_SPANS)
+        self._until_weighed = 0  # chunks
+        self._remote = Totals()
+        self._remote_spans: deque[Span] = deque(maxlen=MOST_SPANS)
         self._lock = threading.Lock()
 
     def measure(self, call: Callable[..., Result], *arguments: Any) -> Result:
         activity = _local.activity
         outer, activity.meter = activity.meter, self
-        # Reading the CPU clock is a system call, which would show on an operator that takes only microseconds.
-        brief = self.chunks % _WEIGHED_EVERY and self.chunks > self._careful_until
-        # Each clock is read net of what meters have claimed, which leaves out those that run inside this one.
-        start = perf_counter() - activity.seconds
-        if not brief:
-            start_cpu, start_gil = thread_time() - activity.cpu_seconds, gil_wait_seconds() - activity.gil_seconds
+        start = unclaimed()
         try:
             chunk = call(*arguments)
         finally:
             activity.meter = outer
-        if not brief:
-            cpu_seconds = thread_time() - activity.cpu_seconds - start_cpu
-        ended = perf_counter()
-        seconds = ended - activity.seconds - start
-        if not brief:
-            self._look_closer(activity, chunk, seconds - cpu_seconds, gil_wait_seconds() - start_gil)
-        if seconds > _BRIEF_SECONDS:
-            self._careful_until = self.chunks + _CAREFUL_CHUNKS
-        if brief:
-            cpu_seconds = min(seconds, _BRIEF_SECONDS)
-        activity.seconds += seconds
-        activity.cpu_seconds += cpu_seconds
-        # The GIL changes hands only at calls and loops, so these sums need no lock.
-        self.seconds += seconds
-        self.cpu_seconds += cpu_seconds
-        if chunk is not None:
-            rows, failures = len(chunk.tags), len(chunk.failures)
-            self.chunks += 1
-            self.rows += rows
-            self.failures += failures
-            self.spans.append((ended - seconds, ended, activity.name, rows))
+        if chunk is None:
+            stalled = self._tally.claim(start, -1, 0)
+        else:
+            stalled = self._tally.claim(start, len(chunk.tags), len(chunk.failures))
+            self._until_weighed -= 1
+            if self._until_weighed < 0:
+                self._weigh(chunk)
+        if stalled > STALL_SECONDS:
+            # The GIL changes hands only at calls and loops, so a sum with neither needs no lock.
+            seconds = activity.waited_for_core(stalled)
+            self.core_seconds += seconds
         return chunk
 
-    def _look_closer(self, activity: Activity, chunk: Chunk | None, stalled: float, gil_seconds: float) -> None:
-        gil_seconds -= activity.gil_seconds
-        activity.gil_seconds += gil_seconds
-        self.gil_seconds += gil_seconds
-        if stalled > STALL_SECONDS:
-            core_seconds = activity.waited_for_core(stalled - gil_seconds)
-            self.core_seconds += core_seconds
-        if not (self.chunks % _WEIGHED_EVERY and self.weighed_rows) and chunk:
-            rows, size = len(chunk), chunk.block.nbytes()
+    def _weigh(self, chunk: Chunk) -> None:
+        if rows := len(chunk):
+            size, self._until_weighed = chunk.block.nbytes(), _WEIGHED_EVERY - 1
             self.weighed_rows += rows
             self.weighed_bytes += size
 
@@ -159,21 +138,27 @@ class Meter:
 
     def read(self) -> Totals:
         """It takes no lock, so that a signal handler may ask for a report."""
-        return Totals._make([getattr(self, name) for name in Totals._fields])
+        storage = self.storage_seconds, self.storage_bytes, self.requests
+        own = Totals(*self._tally.totals(), self.core_seconds, *storage, self.weighed_rows, self.weighed_bytes)
+        return own.plus(self._remote)
+
+    def spans(self) -> list[Span]:
+        """The latest, by their ends."""
+        own = [(start, end, f"thread {id}", rows) for start, end, id, rows in self._tally.spans(perf_counter())]
+        return sorted([*own, *self._remote_spans.copy()], key=lambda span: span[1])[-MOST_SPANS:]
 
     def totals(self) -> tuple[Any, ...]:
         """What a worker sends, for `add`. Its times count back from now, since another machine has another clock."""
-        now, name = perf_counter(), f"process {os.getpid()}"
-        spans = [(start - now, end - now, name, rows) for start, end, _, rows in self.spans]
+        name = f"process {os.getpid()}"
+        spans = [(start, end, name, rows) for start, end, _, rows in self._tally.spans(0)]
         return tuple(self.read()), spans, dict(self.stacks)
 
     def add(self, counts: tuple[Any, ...], spans: list[Span], stacks: dict[Stack, int]) -> None:
         now, totals = perf_counter(), Totals._make(counts)
         totals = totals._replace(remote_seconds=totals.seconds, remote_cpu_seconds=totals.cpu_seconds)
         with self._lock:
-            for name, value in zip(Totals._fields, totals, strict=True):
-                setattr(self, name, getattr(self, name) + value)
-            self.spans.extend([(now + start, now + end, name, rows) for start, end, name, rows in spans])
+            self._remote = self._remote.plus(totals)
+            self._remote_spans.extend([(now + start, now + end, name, rows) for start, end, name, rows in spans])
         for stack, count in stacks.items():
             self.sampled(stack, count)
 
