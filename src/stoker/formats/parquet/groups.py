@@ -1,4 +1,4 @@
-"""Decodes one row group from start to end, a few megabytes at a time."""
+"""Decodes one row group from start to end, a part at a time."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ MOST_ROW_BYTES = 1 << 30
 _BUFFER_BYTES = 16 << 10  # for each column; without it pyarrow reads a column of the group whole
 _PAGE_BYTES = 128 << 10  # a guess, since a footer does not give the size of pages
 _LEVEL_BYTES = 8  # for each value of a nested column: two levels of 16 bits, in buffers that grow by doubling
-_MOST_ROWS = 1 << 16
+_MOST_ROWS = 1 << 18
+_MOST_READ_BYTES = 64 << 20  # pyarrow waits for its slowest column in each read, so few large ones are faster
 _THREADED_FROM_BYTES = 512 << 10
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 4}  # of a decoded value; the rest take 8
 
@@ -126,7 +127,7 @@ class _Decoding:
         account = ledger.account(lifetime)
         with files.reader(group.file, _BUFFER_BYTES, group.footer_bytes) as reader:
             names, sizes = self._plan(reader, start)
-            room = max(4 * ledger.chunk_bytes // self.lanes, 1)
+            room = max(min(ledger.budget // 8, _MOST_READ_BYTES) // self.lanes, 1)
             step = min(_power_of_two((256 << 10) // sizes.row_bytes), 256)
 
             def rows_for(row_bytes: int) -> int:
