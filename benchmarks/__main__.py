@@ -6,6 +6,7 @@ import argparse
 import math
 import os
 import sys
+import time
 from pathlib import Path
 
 import platformdirs
@@ -39,7 +40,11 @@ def main(arguments: list[str] | None = None) -> None:
     rows, failed = [], False
     for name in names or WORKLOADS:
         try:
-            rows.append(WORKLOADS[name].run(options))
+            start = time.monotonic()
+            rows.append(row := WORKLOADS[name].run(options))
+            print(
+                f"{name}: {row.stoker}, {row.ratio}, {row.must}, in {time.monotonic() - start:.0f} s", file=sys.stderr
+            )
         except BenchmarkError as error:
             # The other workloads' figures take minutes to get, and are still good.
             print(f"{name} failed: {error}", file=sys.stderr)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from typing import NamedTuple
 
@@ -108,6 +109,7 @@ class Pace:
         """In doublings, with a wide band between them, since buffers of a new size are slow to fault in."""
         self._stall += (stalled - self._stall) / (3 if stalled > self._stall else 16)
         if min(self._stall, stalled) > max(working / 2, 0.001):
-            self.stretch = min(2 * self.stretch, _MOST_STRETCH)
+            doublings = math.ceil(math.log2(2 * stalled / working))
+            self.stretch = min(self.stretch << doublings, _MOST_STRETCH)
         elif self._stall < working / 50:
             self.stretch = max(self.stretch // 2, 1)

@@ -112,7 +112,7 @@ class _Trial:
     before: Choice
     baseline: _Review
     why: str  # of the choice before
-    chances: int  # a worker's first tasks can be slow, for what they import
+    chances: int  # further spells, if one shows no gain
     hogging: bool = False  # it is to show whether the stage keeps the GIL from the consumer
 
 
@@ -339,7 +339,9 @@ class Tuner:
             self._threads, self._processes, self._narrowed = _Move(), _Move(), True
 
     def _try(self, choice: Choice, baseline: _Review) -> None:
-        trial = _Trial(self.choice, baseline, self.why, chances=3 * choice.processes)
+        # A worker's first tasks are slow for what they import, and a new thread may at first share its parent's core.
+        chances = 3 if choice.processes else 2 * (choice.width <= self.bounds.cores)
+        trial = _Trial(self.choice, baseline, self.why, chances)
         self._choose(choice, f"on trial, since the consumer waited {min(baseline.waited, 1):.0%} of the time")
         self._trial = trial
 

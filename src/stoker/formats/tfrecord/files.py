@@ -17,11 +17,28 @@ class RecordFiles(Files):
     def __init__(self, paths: Sequence[str], versions: Sequence[Version]) -> None:
         super().__init__(paths, versions)
         self._compressions: dict[int, str | None] = {}
+        # These are kept since each read lets go of the GIL, which a busy trainer then holds for milliseconds.
+        self._first_headers: dict[int, bytes] = {}
+        self._strides: dict[int, int] = {}
+
+    def _first_header(self, number: int) -> bytes:
+        if number not in self._first_headers:
+            self._first_headers[number] = self.read(number, 0, HEADER_BYTES)
+        return self._first_headers[number]
+
+    def likely_stride(self, number: int) -> int:
+        """The size of every record of a plain file, as its first and last suggest, or 0."""
+        if number not in self._strides:
+            header, size = self._first_header(number), self.versions[number].size
+            stride = int.from_bytes(header[:8], "little") + FRAME_BYTES
+            fits = len(header) == HEADER_BYTES and _native.header_is_intact(header) and not size % stride
+            self._strides[number] = stride if fits and self.read(number, size - stride, HEADER_BYTES) == header else 0
+        return self._strides[number]
 
     def compression(self, number: int) -> str | None:
         """By content, whatever the name. A header's checksum decides first, since magic bytes can mislead."""
         if number not in self._compressions:
-            head = self.read(number, 0, HEADER_BYTES)
+            head = self._first_header(number)
             plain = len(head) == HEADER_BYTES and _native.header_is_intact(head)
             found = None if plain else compression.sniff(head)
             if found and len(head) == HEADER_BYTES and _native.mend_header(head) >= 0:

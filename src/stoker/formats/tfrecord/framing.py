@@ -167,16 +167,8 @@ class _Plain(_Frames):
     ) -> None:
         super().__init__(files, number, state, lap, check)
         self._size = files.versions[number].size
-        self._stride = self._guess_stride() if guess and self._offset != _END and not self._lost else 0
-
-    def _guess_stride(self) -> int:
-        header = self._peek(self._offset, HEADER_BYTES)
-        if len(header) < HEADER_BYTES or not _native.header_is_intact(header):
-            return 0
-        stride = int.from_bytes(header[:8], "little") + FRAME_BYTES
-        if (self._size - self._offset) % stride or self._peek(self._size - stride, HEADER_BYTES) != header:
-            return 0
-        return stride if stride <= _TRUSTED_BYTES else 0
+        stride = files.likely_stride(number) if guess and self._offset != _END and not self._lost else 0
+        self._stride = stride if 0 < stride <= _TRUSTED_BYTES and not self._offset % stride else 0
 
     def _peek(self, offset: int, size: int) -> bytes:
         return self._files.read(self._number, offset, size)
