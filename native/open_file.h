@@ -4,11 +4,11 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
-#include <sys/uio.h>
 #include <unistd.h>
 
 #include <cerrno>
 
+#include "linux.h"
 #include "records.h"
 
 namespace stoker {
@@ -26,13 +26,7 @@ class OpenFile {
     descriptor_ = ::open(file.path.c_str(), O_RDONLY | O_CLOEXEC);
     struct stat status;
     if (descriptor_ < 0 || fstat(descriptor_, &status)) return {Problem::unreadable, errno};
-#ifdef __APPLE__
-    const timespec modified = status.st_mtimespec;
-#else
-    const timespec modified = status.st_mtim;
-#endif
-    const int64_t modified_ns = modified.tv_sec * int64_t{1000000000} + modified.tv_nsec;
-    if (status.st_size != file.size || modified_ns != file.modified_ns) return {Problem::changed};
+    if (status.st_size != file.size || modified_ns(status) != file.modified_ns) return {Problem::changed};
     current_ = &file;
     return {};
   }
@@ -47,22 +41,8 @@ class OpenFile {
     return {};
   }
 
-  // Whether reading this byte would wait for the disk.
-  bool is_cold([[maybe_unused]] int64_t offset) const {
-#ifdef RWF_NOWAIT
-    uint8_t byte;
-    const iovec to{&byte, 1};
-    return preadv2(descriptor_, &to, 1, offset, RWF_NOWAIT) < 0 && errno == EAGAIN;
-#else
-    return false;
-#endif
-  }
-
-  void will_need([[maybe_unused]] int64_t offset, [[maybe_unused]] int64_t size) const {
-#ifdef POSIX_FADV_WILLNEED
-    posix_fadvise(descriptor_, offset, size, POSIX_FADV_WILLNEED);
-#endif
-  }
+  bool is_cold(int64_t offset) const { return waits_for_disk(descriptor_, offset); }
+  void will_need(int64_t offset, int64_t size) const { start_reading(descriptor_, offset, size); }
 
  private:
   void close() {

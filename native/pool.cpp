@@ -6,6 +6,8 @@
 #include <cstdlib>
 #include <new>
 
+#include "linux.h"
+
 namespace stoker {
 namespace {
 
@@ -28,9 +30,7 @@ Allocation allocate(size_t capacity) {
   } else {
     data = mmap(nullptr, capacity, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (data == MAP_FAILED) throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE
-    if (capacity >= kHugePage) madvise(data, capacity, MADV_HUGEPAGE);
-#endif
+    if (capacity >= kHugePage) prefer_huge_pages(data, capacity);
   }
   return {static_cast<uint8_t*>(data), capacity};
 }

@@ -1,23 +1,9 @@
 // What threads have been doing, read without letting go of the GIL.
-#include <fcntl.h>
-
-#include <cstdio>
-
 #include "common.h"
+#include "linux.h"
 
 namespace stoker {
 namespace {
-
-// How long this thread has been ready to run with no core to run on, or 0 where the system does not say.
-double core_wait_seconds() {
-  const int file = open("/proc/thread-self/schedstat", O_RDONLY | O_CLOEXEC);
-  if (file < 0) return 0;
-  char text[96] = {};
-  double running = 0, waiting = 0;
-  if (read(file, text, sizeof text - 1) > 0) std::sscanf(text, "%lf %lf", &running, &waiting);
-  close(file);
-  return waiting * 1e-9;
-}
 
 // The calls of each thread from the innermost out to `base`, or None for one that is not within it.
 // Before Python 3.11.9, a collection that starts inside `sys._current_frames` can deadlock. Here none can start, and

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from stoker.machine import sysfs
+from stoker.machine import linux, sysfs
 
 
 class _Maker(NamedTuple):
@@ -35,7 +35,7 @@ _BUILT_IN_GRAPHICS = "0000:00:02.0"
 
 def nodes(root: str, environment: Mapping[str, str]) -> list[int | None]:
     """The node of each visible accelerator, or None where it is unknown, in the order of their device numbers."""
-    folders = sorted(glob.glob(f"{glob.escape(root)}/sys/bus/pci/devices/*"))
+    folders = sorted(glob.glob(f"{glob.escape(root)}{linux.PCI_DEVICES}/*"))
     for maker in _MAKERS:
         found = [_device(root, folder) for folder in folders if _is_one(maker, folder)]
         if devices := [device for device in found if device]:
@@ -55,7 +55,7 @@ def _is_one(maker: _Maker, folder: str) -> bool:
 
 def _device(root: str, folder: str) -> _Device | None:
     """None for one that a container or a batch system withholds: sysfs lists it, but the runtime does not count it."""
-    information = f"{root}/proc/driver/nvidia/gpus/{os.path.basename(folder)}/information"
+    information = f"{root}{linux.NVIDIA_GPUS}/{os.path.basename(folder)}/information"
     if minor := sysfs.field(information, "Minor:"):
         files = [f"nvidia{minor}"]
     else:

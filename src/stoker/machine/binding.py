@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Mapping
 
 from stoker.errors import PipelineError, whole_number
-from stoker.machine import accelerators, limits, ranks, shares
+from stoker.machine import accelerators, limits, linux, ranks, shares
 
 _OPENMP = "OMP_NUM_THREADS"
 _BLAS = {"OPENBLAS_NUM_THREADS": "openblas", "MKL_NUM_THREADS": "mkl", "BLIS_NUM_THREADS": "blis"}
@@ -34,7 +34,7 @@ def bind_cpus(local_rank: int | None = None, local_world_size: int | None = None
     no launcher, or is bound already, is left alone. Call it early, since memory stays on the node that first used it.
     """
     local = _given(local_rank, local_world_size) or ranks.local() or _inferred()
-    allowed = limits.affinity()
+    allowed = linux.affinity()
     if local is None and (launch := ranks.find()) and launch.world_size > 1:
         warnings.warn(
             f"This process is not bound to cores: {launch.origin} gave its rank, but not its place on this machine. "
@@ -94,12 +94,12 @@ def _inferred() -> ranks.Local | None:
 
 def _bind_threads(cpus: list[int]) -> None:
     """Affinity belongs to a thread, and one that is not yet bound may start another meanwhile."""
-    os.sched_setaffinity(0, cpus)
-    bound: set[str] = set()
-    while threads := set(os.listdir("/proc/self/task")) - bound:
+    linux.bind_thread(cpus)
+    bound: set[int] = set()
+    while threads := linux.threads() - bound:
         for thread in threads:
             with contextlib.suppress(ProcessLookupError):
-                os.sched_setaffinity(int(thread), cpus)
+                linux.bind_thread(cpus, thread)
         bound |= threads
 
 

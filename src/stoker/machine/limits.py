@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 from collections.abc import Iterator
 
-from stoker.machine import family, ranks, sysfs
+from stoker.machine import family, linux, ranks, sysfs
+from stoker.machine.linux import CGROUP_ROOT, MEMBERSHIP
 
-CGROUP_ROOT = "/sys/fs/cgroup"
-MEMBERSHIP = "/proc/self/cgroup"
-MEMORY_INFO = "/proc/meminfo"
 _most_cores = math.inf
+affinity, maps_of_deleted_files = linux.affinity, linux.maps_of_deleted_files
 
 
 def keep_to_one_core() -> None:
@@ -21,12 +19,8 @@ def keep_to_one_core() -> None:
     _most_cores = 1
 
 
-def affinity() -> set[int] | None:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
-
-
 def usable() -> set[int]:
-    return affinity() or set(range(os.cpu_count() or 1))
+    return linux.affinity() or set(range(os.cpu_count() or 1))
 
 
 def offered(local: ranks.Local) -> set[int]:
@@ -35,12 +29,11 @@ def offered(local: ranks.Local) -> set[int]:
     The rank's own CPUs are never divided again on a guess: too many cores cost the tuner little, and too few starve it.
     """
     own, cpus = usable(), set(range(os.cpu_count() or 1))
-    if not affinity() or _is_apart(local):
+    if not linux.affinity() or _is_apart(local):
         return cpus | own
-    with contextlib.suppress(OSError):
-        launchers = os.sched_getaffinity(family.launcher(local.variable))
-        if own <= launchers:  # A daemon may itself be kept to a core or two.
-            cpus = launchers
+    launchers = linux.affinity(family.launcher(local.variable))
+    if launchers and own <= launchers:  # A daemon may itself be kept to a core or two.
+        cpus = launchers
     for folder in _cgroups("cpuset"):
         cpuset = sysfs.cpu_list(f"{folder}/cpuset.cpus.effective") or sysfs.cpu_list(f"{folder}/cpuset.effective_cpus")
         cpus &= cpuset or cpus
@@ -93,7 +86,7 @@ def memory() -> int:
 
 def free_memory() -> int:
     """The bytes that it could take now. Cached file pages count as free, since they are given up on demand."""
-    size = 1024 * _field(MEMORY_INFO, "MemAvailable:") or memory()
+    size = 1024 * _field(linux.MEMORY_INFO, "MemAvailable:") or memory()
     for folder in _cgroups("memory"):
         if limit := _memory_limit(folder):
             used = _field(f"{folder}/memory.stat", "anon") or _field(f"{folder}/memory.stat", "total_rss")
@@ -103,17 +96,7 @@ def free_memory() -> int:
 
 def resident_bytes(process: int) -> int:
     """The memory that a process holds and no file backs, or 0 where the system does not say."""
-    return 1024 * _field(f"/proc/{process}/status", "RssAnon:")
-
-
-def maps_of_deleted_files() -> list[range]:
-    """Their addresses in this process, where the system says."""
-    try:
-        with open("/proc/self/maps", "rb") as file:
-            spans = [line.split()[0].split(b"-") for line in file if line.endswith(b" (deleted)\n")]
-    except OSError:
-        return []
-    return [range(int(start, 16), int(stop, 16)) for start, stop in spans]
+    return linux.status_bytes("RssAnon", process)
 
 
 def _memory_limit(folder: str) -> int | None:

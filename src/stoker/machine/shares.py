@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from stoker.machine import accelerators, sysfs
+from stoker.machine import accelerators, linux, sysfs
 
 
 class Core(NamedTuple):
@@ -61,7 +61,7 @@ def _split(cores: list[Core], count: int) -> list[list[Core]]:
 
 def _cores(allowed: set[int], root: str) -> list[Core]:
     """Where the system does not say, each CPU is a core on node 0."""
-    system = f"{root}/sys/devices/system"
+    system = root + linux.PROCESSORS
     nodes = {
         cpu: int(name.removeprefix("node"))
         for name in glob.glob("node[0-9]*", root_dir=f"{system}/node")

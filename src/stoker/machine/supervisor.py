@@ -19,7 +19,7 @@ import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
-from stoker.machine import family
+from stoker.machine import family, linux
 
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 # These ask a trainer for something, such as a checkpoint. They would kill its children, which do not expect them.
@@ -37,7 +37,7 @@ class Rank(NamedTuple):
 def run(command: Sequence[str], ranks: Sequence[Rank], grace: float) -> int:
     """Returns the status of the first rank to fail, or 0. It takes over the signals of the calling process for good."""
     from_launcher, to_keeper = os.pipe()
-    family.adopt_orphans()
+    linux.adopt_orphans()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)  # until each side is ready for them
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
@@ -69,7 +69,7 @@ class _Keeper:
 
     def keep(self, command: Sequence[str], ranks: Sequence[Rank]) -> NoReturn:
         try:
-            family.adopt_orphans()
+            linux.adopt_orphans()
             woken, wake = os.pipe()
             _write_signals_to(wake)
             signal.signal(signal.SIGCHLD, _leave_to_the_pipe)
@@ -156,9 +156,8 @@ class _Keeper:
 
 def _spawn(command: Sequence[str], rank: Rank) -> subprocess.Popen[bytes]:
     def prepare() -> None:  # It runs between fork and exec, which is safe since the keeper has one thread.
-        family.die_with_parent()
-        if hasattr(os, "sched_setaffinity"):
-            os.sched_setaffinity(0, rank.cpus)
+        linux.die_with_parent()
+        linux.bind_thread(rank.cpus)
 
     # The descriptors that the user's shell opened, as for `<(...)`, pass on. Python's own close at exec.
     return subprocess.Popen(command, env=rank.environment, preexec_fn=prepare, start_new_session=True, close_fds=False)
