@@ -86,7 +86,7 @@ class Survey:
     def _visit_inner(self, node: Expand, inputs: tuple[int, ...], place: _Place) -> tuple[int, ...]:
         """Their meters are in the order in which they first ran. Each gets a lane, to be as wide as it was measured."""
         inner, self._inner = self._inner, []
-        for owner, meter in sorted(inner, key=lambda pair: pair[1].spans[0][1] if pair[1].spans else 0):
+        for owner, meter in sorted(inner, key=lambda pair: min((end for _, end, _, _ in pair[1].spans()), default=0)):
             own = _Place(
                 self._new_lane(Lane()), f"the threads of {node.label().partition('(')[0]}", False, place.cached
             )
