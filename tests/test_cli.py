@@ -8,9 +8,10 @@ import tempfile
 
 import numpy as np
 import pytest
+import typer
 
 import stoker
-from stoker.cli import demo, survey
+from stoker.cli import app, demo, survey
 
 
 @pytest.fixture
@@ -200,6 +201,34 @@ def test_the_demo_notices_wrong_data(run, temporary, monkeypatch):
     assert code == 1
     assert "differ" in err
     assert list(temporary.iterdir()) == []
+
+
+def test_it_tells_its_version(run):
+    assert run("--version") == (0, f"stoker {stoker.__version__}\n", "")
+
+
+def test_the_commands_and_their_flags_are_those_promised():
+    commands = typer.main.get_command(app).commands
+    flags = {
+        name: " ".join(flag for parameter in command.params for flag in parameter.opts if flag.startswith("-"))
+        for name, command in commands.items()
+    }
+    assert flags == {
+        "cache": "--clear --older-than",
+        "demo": "--records",
+        "doctor": "--timeout",
+        "index": "--output -o --workers --storage-option",
+        "inspect": "",
+        "kmeans": "--clusters -k --key --dtype --eval --output -o --epochs --max-steps --batch-size --full-batch "
+        "--metric --init --tol --seed --device",
+        "launch": "--nproc-per-node -n --nnodes --node-rank --master-addr --master-port --grace --dry-run",
+        "profile": "--save",
+    }
+
+
+@pytest.mark.parametrize("line", ["inspect", "kmeans a -k 2 --metric taxi", "index a --storage-option region"])
+def test_wrong_usage_exits_with_2(run, line):
+    assert run(*line.split())[:2] == (2, "")
 
 
 def test_importing_stoker_does_not_import_the_command():

@@ -82,8 +82,8 @@ def test_it_writes_centres_and_labels_in_the_order_of_the_files(run, write, opti
         (lambda: [floats("a", ROWS)], "['id', 'x']"),
         (lambda: [parquet("a", ROWS)], "'name' does not hold numbers"),
         (lambda: [raw("a", ROWS), "--dtype", "nonsense"], "nonsense"),
-        (lambda: [npy("labels", ROWS), "--out", "."], "would replace the input"),
-        (lambda: [raw("a", ROWS), "--out", "a/b"], "not a folder"),
+        (lambda: [npy("labels", ROWS), "-o", "."], "would replace the input"),
+        (lambda: [raw("a", ROWS), "--output", "a/b"], "not a folder"),
     ],
 )
 def test_bad_input_is_explained_and_nothing_is_written(run, tmp_path, arguments, message):

@@ -116,8 +116,8 @@ def test_a_dry_run_prints_the_plan_and_starts_nothing(two_cpus, tmp_path):
     [
         (["--", "no-such-program"], 127, "cannot run 'no-such-program': No such file"),
         (["--", __file__], 126, "Permission denied. The command must be an executable file"),
-        (["--nnodes=2", "--", "true"], 1, "needs --node-rank"),
-        (["--node-rank=1", "--", "true"], 1, "must be less than --nnodes"),
+        (["--nnodes=2", "--", "true"], 2, "needs --node-rank"),
+        (["--node-rank=1", "--", "true"], 2, "--node-rank is 1"),
     ],
 )
 def test_what_cannot_be_run_is_one_clear_error(arguments, status, message):

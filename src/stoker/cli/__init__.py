@@ -5,11 +5,12 @@ from __future__ import annotations
 import io
 import re
 import sys
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
+import stoker
 from stoker.cli import cache, demo, doctor, index, inspect, kmeans, launch, profile
 from stoker.cli.text import printable
 from stoker.errors import StokerError
@@ -30,6 +31,8 @@ class _Commands(TyperGroup):
 app = typer.Typer(
     cls=_Commands,
     help="Keeps accelerators fed: a fast input pipeline that needs no tuning.",
+    epilog="Exit status: 0 done, 1 failed, 2 wrong usage, 130 interrupted. launch and profile give their program's.",
+    context_settings={"help_option_names": ["--help", "-h"]},
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -42,6 +45,21 @@ app.command()(inspect.inspect)
 app.command()(kmeans.kmeans)
 app.command(context_settings={"allow_interspersed_args": False})(profile.profile)
 app.command(context_settings={"allow_interspersed_args": False})(launch.launch)
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"stoker {stoker.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

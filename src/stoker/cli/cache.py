@@ -18,7 +18,7 @@ _FOLDERS = "Folders that were given to cache() or index=, or one cache in them. 
 
 
 def cache(
-    folders: Annotated[list[str] | None, typer.Argument(metavar="FOLDER", help=_FOLDERS)] = None,
+    folders: Annotated[list[str] | None, typer.Argument(metavar="[FOLDER]...", help=_FOLDERS)] = None,
     clear: Annotated[bool, typer.Option("--clear", help="Remove them. Only files that Stoker wrote go.")] = False,
     older_than: Annotated[
         float | None, typer.Option(metavar="DAYS", min=0, help="Only those last written this long ago.")

@@ -43,7 +43,9 @@ class _Sample:
         return rows
 
 
-def demo(records: Annotated[int, typer.Option(min=1, help="How many to write. Each takes 3 kB.")] = 50_000) -> None:
+def demo(
+    records: Annotated[int, typer.Option(metavar="N", min=1, help="How many to write. Each takes 3 kB.")] = 50_000,
+) -> None:
     """Write sample records to a temporary folder, cluster them, and report on the input pipeline."""
     sample = _Sample(records)
     print(f"{counted(records, 'record')} of {_WIDTH} float64 values go into {counted(sample.clusters, 'cluster')}:\n")

@@ -30,9 +30,9 @@ _OPTION = "One of storage_options, such as region=eu-west-1. Keep secrets in the
 
 
 def index(
-    paths: Annotated[list[str], typer.Argument(metavar="FILES", help=_FILES)],
-    output: Annotated[str | None, typer.Option("--output", "--index", "-o", metavar="FOLDER", help=_OUTPUT)] = None,
-    workers: Annotated[int | None, typer.Option(min=1, help="Files to read at once.")] = None,
+    paths: Annotated[list[str], typer.Argument(metavar="FILE...", help=_FILES)],
+    output: Annotated[str | None, typer.Option("--output", "-o", metavar="FOLDER", help=_OUTPUT)] = None,
+    workers: Annotated[int | None, typer.Option(metavar="N", min=1, help="Files to read at once.")] = None,
     storage_option: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help=_OPTION)] = None,
 ) -> None:
     """Build the indexes that give files a length and a full shuffle. Those that exist are kept."""
@@ -53,7 +53,7 @@ def index(
 
 def _options(given: list[str]) -> dict[str, Any]:
     if not all("=" in option for option in given):
-        raise PipelineError("--storage-option takes a name and a value, as in region=eu-west-1.")
+        raise typer.BadParameter("Give a name and a value, as in region=eu-west-1.", param_hint="--storage-option")
     pairs = (option.partition("=")[::2] for option in given)
     return {name: {"true": True, "false": False}.get(value.lower(), value) for name, value in pairs}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import os
 import sys
 from typing import Annotated
@@ -18,35 +19,52 @@ from stoker.runtime.ragged import Array
 from stoker.storage.atomic import replacing
 
 _OUTPUTS = ("model.npz", "centres.npy", "labels.npy", "eval-labels.npy")
+_FILES = "TFRecord, .npy, HDF5, Parquet, CSV or JSON Lines files: paths, folders, globs or URLs."
+_KEY = "A feature or column to cluster. Repeat it for more."
+_EVAL = "Files to evaluate on. Quote a glob, or repeat it."
+
+
+class _Metric(enum.StrEnum):
+    EUCLIDEAN = "euclidean"
+    COSINE = "cosine"
+
+
+class _Init(enum.StrEnum):
+    PLUS_PLUS = "k-means++"
+    RANDOM = "random"
 
 
 def kmeans(
-    files: Annotated[list[str], typer.Argument(help="TFRecord, .npy, HDF5, Parquet, CSV or JSON Lines files.")],
-    clusters: Annotated[int, typer.Option("--clusters", "-k", min=1, help="How many clusters.")],
-    key: Annotated[list[str] | None, typer.Option(help="A feature or column to cluster. Repeat it for more.")] = None,
-    dtype: Annotated[str, typer.Option(help="The type of the array in a bytes feature.")] = "float64",
-    held_out: Annotated[list[str] | None, typer.Option("--eval", help="Files to evaluate on. Quote a glob.")] = None,
-    out: Annotated[str, typer.Option("--out", "-o", help="The folder for the results.")] = "kmeans",
-    epochs: Annotated[int, typer.Option(min=1)] = 1,
-    max_steps: Annotated[int | None, typer.Option(min=1, help="Stop after this many batches.")] = None,
-    batch_size: Annotated[int, typer.Option(min=1)] = 1024,
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help=_FILES)],
+    clusters: Annotated[int, typer.Option("--clusters", "-k", metavar="N", min=1, help="How many clusters.")],
+    key: Annotated[list[str] | None, typer.Option(metavar="NAME", help=_KEY)] = None,
+    dtype: Annotated[str, typer.Option(metavar="TYPE", help="The type of the array in a bytes feature.")] = "float64",
+    held_out: Annotated[list[str] | None, typer.Option("--eval", metavar="FILE", help=_EVAL)] = None,
+    output: Annotated[str, typer.Option("--output", "-o", metavar="FOLDER", help="Where the results go.")] = "kmeans",
+    epochs: Annotated[int, typer.Option(metavar="N", min=1, help="How many passes over the files.")] = 1,
+    max_steps: Annotated[int | None, typer.Option(metavar="N", min=1, help="Stop after this many batches.")] = None,
+    batch_size: Annotated[int, typer.Option(metavar="N", min=1, help="How many rows in a batch.")] = 1024,
     full_batch: Annotated[bool, typer.Option("--full-batch", help="Move the centres once an epoch.")] = False,
-    metric: Annotated[str, typer.Option(help="euclidean or cosine.")] = "euclidean",
-    init: Annotated[str, typer.Option(help="k-means++ or random.")] = "k-means++",
-    tol: Annotated[float, typer.Option(min=0, help="Stop once the loss changes by less than this part.")] = 0,
-    seed: Annotated[int, typer.Option(min=0)] = 0,
-    device: Annotated[str | None, typer.Option(help="A torch device for the search, such as cuda.")] = None,
+    metric: Annotated[_Metric, typer.Option(help="The measure of distance.")] = _Metric.EUCLIDEAN,
+    init: Annotated[_Init, typer.Option(help="How the first centres are chosen.")] = _Init.PLUS_PLUS,
+    tol: Annotated[float, typer.Option(metavar="SHARE", min=0, help="Stop once the loss changes by less.")] = 0,
+    seed: Annotated[int, typer.Option(metavar="N", min=0, help="For the shuffle and the first centres.")] = 0,
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A torch device to search on, such as cuda.")
+    ] = None,
 ) -> None:
     """Cluster the rows of files, evaluate on others, and write the centres and the labels."""
     training = Rows(files, key, dtype)
     evaluation = Rows(held_out, key or training.keys, dtype) if held_out else None
     if evaluation and evaluation.width != training.width:
         raise DataError(f"The files to evaluate on have {evaluation.width} values in a row, not {training.width}.")
-    outputs = [os.path.join(out, name) for name in _OUTPUTS]
-    _require_room(out, outputs, training.paths + (evaluation.paths if evaluation else []))
+    outputs = [os.path.join(output, name) for name in _OUTPUTS]
+    _require_room(output, outputs, training.paths + (evaluation.paths if evaluation else []))
     print(f"Reading {printable(training.description)} from {counted(len(training.paths), 'file')}.")
 
-    model = KMeans(clusters, init=init, metric=metric, mini_batch=not full_batch, tol=tol, random_state=seed)
+    model = KMeans(
+        clusters, init=init.value, metric=metric.value, mini_batch=not full_batch, tol=tol, random_state=seed
+    )
     model.set_params(device=device, progress=sys.stderr.isatty())
     with training.locating_faults():
         model.fit(training.shuffled(seed).batch(batch_size), training.matrix, epochs, max_steps)
@@ -70,12 +88,12 @@ def kmeans(
 def _require_room(folder: str, outputs: list[str], inputs: list[str]) -> None:
     """Before training, which may take hours."""
     if shared := set(map(os.path.realpath, outputs)) & set(map(os.path.realpath, inputs)):
-        raise PipelineError(f"The results would replace the input {min(shared)}. Choose another folder with --out.")
+        raise PipelineError(f"The results would replace the input {min(shared)}. Choose another folder with --output.")
     existing = os.path.abspath(folder)
     while not os.path.exists(existing):
         existing = os.path.dirname(existing)
     if not os.path.isdir(existing) or not os.access(existing, os.W_OK):
-        raise StorageError(f"{existing} is not a folder that can be written to. Choose another with --out.")
+        raise StorageError(f"{existing} is not a folder that can be written to. Choose another with --output.")
 
 
 def _labels(name: str, model: KMeans, rows: Rows) -> Array:

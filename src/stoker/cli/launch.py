@@ -11,7 +11,6 @@ from typing import Annotated
 import typer
 
 from stoker.cli.text import counted, printable
-from stoker.errors import PipelineError
 from stoker.machine import binding, limits, ranks, shares, supervisor, sysfs
 
 _LOOPBACK = "127.0.0.1"
@@ -20,26 +19,38 @@ _DAY = 86400
 
 
 def launch(
-    command: Annotated[list[str], typer.Argument(help="The program and its arguments, after --.")],
-    count: Annotated[int, typer.Option("--nproc-per-node", "-n", min=1, help="How many ranks to start here.")],
-    nnodes: Annotated[int, typer.Option(min=1, help="How many machines run this, each with the same -n.")] = 1,
-    node_rank: Annotated[int | None, typer.Option(min=0, help="Which of them this is, from 0.")] = None,
-    master_addr: Annotated[str | None, typer.Option(envvar="MASTER_ADDR", help="The address of machine 0.")] = None,
+    command: Annotated[
+        list[str], typer.Argument(metavar="COMMAND...", help="The program and its arguments, after --.")
+    ],
+    count: Annotated[
+        int, typer.Option("--nproc-per-node", "-n", metavar="N", min=1, help="How many ranks to start here.")
+    ],
+    nnodes: Annotated[
+        int, typer.Option(metavar="N", min=1, help="How many machines run this, each with the same -n.")
+    ] = 1,
+    node_rank: Annotated[int | None, typer.Option(metavar="N", min=0, help="Which of them this is, from 0.")] = None,
+    master_addr: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", envvar="MASTER_ADDR", help="The address of machine 0.")
+    ] = None,
     master_port: Annotated[
         int | None,
-        typer.Option(envvar="MASTER_PORT", min=1, max=65535, help="A free one, or 29500 on several machines."),
+        typer.Option(
+            metavar="PORT", envvar="MASTER_PORT", min=1, max=65535, help="A free one, or 29500 on several machines."
+        ),
     ] = None,
-    grace: Annotated[int, typer.Option(min=0, max=_DAY, help="Seconds to end in, once a rank has failed.")] = 10,
+    grace: Annotated[
+        float, typer.Option(metavar="SECONDS", min=0, max=_DAY, help="How long ranks get to end, once one has failed.")
+    ] = 10,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and start nothing.")] = False,
 ) -> None:
     """Run a command once for each rank, each on its own share of the cores."""
     if nnodes > 1 and (node_rank is None or not master_addr):
-        raise PipelineError(
+        raise typer.BadParameter(
             f"--nnodes {nnodes} needs --node-rank, from 0 to {nnodes - 1}, and --master-addr, the address of machine 0."
         )
     node = node_rank or 0
     if node >= nnodes:
-        raise PipelineError(f"--node-rank is {node}, but must be less than --nnodes, which is {nnodes}.")
+        raise typer.BadParameter(f"--node-rank is {node}, but must be less than --nnodes, which is {nnodes}.")
     job = {
         "WORLD_SIZE": str(nnodes * count),
         "LOCAL_WORLD_SIZE": str(count),

@@ -28,7 +28,7 @@ _SAVE = "Also write the report here: .html, .json, .trace.json or .txt. Further 
 def profile(
     script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python script, which need not change.")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGUMENT]...", help="For the script.")] = None,
-    save: Annotated[list[Path] | None, typer.Option(metavar="PATH", help=_SAVE)] = None,
+    save: Annotated[list[Path] | None, typer.Option(metavar="FILE", help=_SAVE)] = None,
 ) -> None:
     """Run a script, and say whether its loaders kept it waiting, and why. Ctrl-C ends it and still reports."""
     from stoker.diagnose.report import view_for
