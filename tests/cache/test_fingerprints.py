@@ -16,6 +16,8 @@ from cache_kit import (
 from processes import run_script
 
 import stoker
+from stoker import transforms as T
+from stoker.operators import calling
 from stoker.plan.fingerprint import fingerprint, inputs
 from stoker.plan.node import Node
 from stoker.runtime.frozen import frozen
@@ -110,6 +112,42 @@ def test_each_operator_and_argument_has_a_key_of_its_own():
         *(stoker.zip(rows, rows), rows.concatenate(rows), stoker.mix([rows, rows]), stoker.mix([rows, rows], [1, 2])),
     ]
     assert len(set(map(key, datasets))) == len(datasets)
+
+
+def test_stokers_own_classes_and_functions_are_told_apart():
+    rows, items, model = stoker.range(10), [1, 0], stoker.cluster.KMeans(2)
+    datasets = [
+        stoker.from_sequence(items, seed_globals=True),
+        stoker.from_sequence(items).map(items.__getitem__, seed_globals=True),
+        *(rows.map(abs), rows.map(abs, seed_globals=True), rows.random_map(abs), rows.interleave(abs, 1)),
+        *(rows.unbatch(), rows.sliding_window(2), rows.batch(2, True), rows.bucket(abs, max_tokens=2), rows.pack(2)),
+        *(rows.split([0.5, 0.5], key=abs)[0], rows.filter(abs).split([0.5, 0.5])[0], rows.split([0.5, 0.5])[0]),
+        *map(rows.map, [T.MixUp(), T.CutMix(), T.Resize((2, 2)), T.CenterCrop(2), T.Cast("f4"), T.Cast("f8")]),
+        *map(rows.map, [model.predict, model.transform, stoker.cluster.KMeans(3).predict]),
+        *map(rows.flat_map, [stoker.read_text, stoker.load, rows.take, rows.skip, stoker.range(3).take]),
+    ]
+    assert len(set(map(key, datasets))) == len(datasets)
+
+
+def test_a_release_that_renames_and_extends_its_internals_keeps_the_key(monkeypatch):
+    @frozen
+    class Counting(Node):
+        __module__ = "stoker.elsewhere"
+        how_many: int
+        numbers: range
+        added_later: bool = False
+
+        def label(self):
+            return "range(5)"
+
+    def dataset(source):
+        return source.flat_map(stoker.range).map(lambda n, m: stoker.load(n)).split([0.5, 0.5], key="id")[0]
+
+    before = key(dataset(stoker.range(5)))
+    monkeypatch.setattr(stoker, "__version__", "7.0.0")
+    monkeypatch.setattr(calling._unpacked, "__code__", calling._unpacked.__code__.replace(co_name="_spread"))
+    assert key(dataset(stoker.Dataset(Counting((), 5, range(5))))) == before
+    assert key(dataset(stoker.Dataset(Counting((), 5, range(5), True)))) != before
 
 
 def test_how_a_pipeline_runs_keeps_the_key():

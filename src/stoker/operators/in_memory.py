@@ -89,6 +89,9 @@ class FromSequence(Table):
 class SequenceIndexes(FromSequence):
     """The indexes alone, for a later step to look up."""
 
+    def fingerprinted(self) -> object:
+        return self.count  # By its call and its fields, it would pass for the elements themselves.
+
     @property
     def python(self) -> bool:
         return False

@@ -28,6 +28,8 @@ def data_shape(value: Any) -> Shape | None:
         return array if kind in (np.ndarray, np.memmap) else Shape("array", [kind, array, namespace_of(value)])
     if issubclass(kind, np.generic):
         return Shape("scalar", [_array(np.asarray(value))])
+    if issubclass(kind, np.dtype):  # Not by its class, or a reader's key would change with NumPy's version.
+        return Shape(f"dtype {value!r}", [value.metadata])
     if is_instance(value, "torch", "Tensor"):
         return _tensor(value)
     if is_instance(value, "torch", "Generator"):

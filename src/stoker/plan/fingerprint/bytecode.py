@@ -7,6 +7,7 @@ import dis
 import functools
 import inspect
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from types import CodeType
@@ -105,7 +106,7 @@ def code_shape(code: CodeType) -> Shape:
         places = [bisect.bisect_left(offsets, offset) for offset in (entry.start, entry.end, entry.target)]
         listing.append((places, entry.depth, entry.lasti))
     counts = (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags & _KINDS)
-    return Shape(f"code {counts} {code.co_varnames} {listing}", constants)
+    return Shape(f"code {sys.implementation.cache_tag} {counts} {code.co_varnames} {listing}", constants)
 
 
 def _field_names(code: CodeType) -> set[int]:

@@ -23,7 +23,7 @@ def release_of(module: Any) -> str | None:
         return None
     top = module.partition(".")[0]
     if top == "stoker":
-        return f"stoker {getattr(sys.modules[top], '__version__', '')}"
+        return top  # with no version, so that caches outlast an upgrade
     place = _place_of(top)
     if place and (release := _release_at(top, place)):
         return release

@@ -21,7 +21,7 @@ from stoker.plan.fingerprint import code
 from stoker.plan.fingerprint.arrays import data_shape
 from stoker.plan.fingerprint.bytecode import code_shape
 from stoker.plan.fingerprint.libraries import is_instance, name_of, release_of
-from stoker.plan.fingerprint.nodes import own_shape
+from stoker.plan.fingerprint.own import own_class_shape, own_function_shape, own_shape
 from stoker.plan.fingerprint.shape import Opaque, Shape, Text, record, unread
 
 # They only tell of a run, and what they hold changes as it goes.
@@ -50,7 +50,7 @@ def shape_of(value: Any) -> Shape | Opaque:
 def _other(value: Any) -> Shape | Opaque:
     kind = type(value)
     if issubclass(kind, type):
-        return code.class_shape(value)
+        return own_class_shape(value) or code.class_shape(value)
     if issubclass(kind, types.ModuleType):
         return code.module_shape(value)
     if hasattr(kind, "fingerprinted"):
@@ -189,7 +189,7 @@ _RULES: dict[type, Callable[[Any], Shape | Opaque]] = {
     weakref.WeakKeyDictionary: _mapping,
     weakref.WeakValueDictionary: _mapping,
     types.CodeType: code_shape,
-    types.FunctionType: code.function_shape,
+    types.FunctionType: lambda value: own_function_shape(value) or code.function_shape(value),
     types.MethodType: _method,
     types.BuiltinFunctionType: _method,
     types.MethodDescriptorType: _descriptor,

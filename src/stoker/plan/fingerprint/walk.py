@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import pathlib
 import struct
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from hashlib import sha256
 from typing import Any
@@ -16,10 +15,14 @@ from typing import Any
 from stoker.errors import PipelineError
 from stoker.plan.fingerprint.bindings import Bindings
 from stoker.plan.fingerprint.inputs import LONGEST_PATH, MOST_ENTRIES, Inputs
-from stoker.plan.fingerprint.nodes import without_prefetch
 from stoker.plan.fingerprint.objects import shape_of
+from stoker.plan.fingerprint.own import without_prefetch
 from stoker.plan.fingerprint.shape import Literal, Opaque, Shape, Text
 from stoker.plan.node import Node
+
+# Stoker's version is in no key. A release in which an operator gives other elements raises this, and so starts every
+# cache anew.
+REVISION = 1
 
 _DEEPEST = 1_000_000  # Ends the walk of an object that makes up new parts for ever.
 _MOST_ROUNDS = 16
@@ -74,8 +77,7 @@ class Walk:
 
     def key(self, node: Node) -> str:
         version = Text(self._version) if isinstance(self._version, str) else self._version
-        python = Text(sys.implementation.cache_tag or sys.version)
-        digest = sha256(self._digest(Shape("stoker.fingerprint 1", [python, version, without_prefetch(node)])))
+        digest = sha256(self._digest(Shape(f"stoker.fingerprint {REVISION}", [version, without_prefetch(node)])))
         digest.update(b"".join(self.inputs.companions()))
         for folder, stamp in self.inputs.folders():
             if stamp is None and self._version is None:
