@@ -1,7 +1,7 @@
 """Stoker keeps accelerators fed: it reads training data where it lies and hands batches to any framework."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
 
 from stoker.dataset import Dataset
 from stoker.errors import BudgetError, DataError, PipelineError, StateError, StokerError, StorageError, WorkerError
@@ -74,14 +74,19 @@ __all__ = [
 _LATER = {"bind_cpus": "machine.binding", "read_image_folder": "sources.images", "watch": "diagnose.watch"}
 _PACKAGES = ("cluster", "models", "transforms")
 
+if not TYPE_CHECKING:  # Or a type checker would let every misspelt name pass.
 
-def __getattr__(name: str) -> Any:
-    if name in _PACKAGES:
-        return importlib.import_module(f"stoker.{name}")
-    if name in _LATER:
-        return getattr(importlib.import_module(f"stoker.{_LATER[name]}"), name)
-    raise AttributeError(f"module 'stoker' has no attribute {name!r}")
+    def __getattr__(name):
+        if name in _PACKAGES:
+            return _import_module(f"stoker.{name}")
+        if name in _LATER:
+            return getattr(_import_module(f"stoker.{_LATER[name]}"), name)
+        raise AttributeError(f"module 'stoker' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_LATER, *_PACKAGES})
+    """Only what is public, and not the modules that hold it."""
+    return [*__all__, *_PACKAGES, "__version__", "range", "zip"]
+
+
+del TYPE_CHECKING

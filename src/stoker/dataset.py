@@ -64,6 +64,11 @@ class Dataset:
     """
 
     def __init__(self, node: Node) -> None:
+        if not isinstance(node, Node):
+            raise PipelineError(
+                f"Dataset cannot be made from a {type(node).__name__}. Start with a source, such as "
+                "stoker.from_sequence, stoker.from_arrays or stoker.from_generator."
+            )
         last = next((earlier for earlier in node.history() if earlier.is_last and earlier is not node), None)
         self._node = last.followed_by(node) if last else node
 
@@ -99,7 +104,10 @@ class Dataset:
         return self._apply((DeviceMap if device_ok else Map)(function, given))
 
     def random_map(self, fn: Callable[..., Any], *, seed: int = 0) -> Dataset:
-        """Calls `fn(element, rng)`, with a NumPy generator that is the element's own in each epoch."""
+        """Calls `fn(element, rng)`, with a NumPy generator that is the element's own in each epoch.
+
+        Its draws depend on `seed`, the epoch and the element, and not on how the pipeline runs.
+        """
         key = key_for_draws(self._node, seed)
         return self._apply(RandomMap(UserFunction.of(fn, "random_map", extra=1), Overrides(), key))
 
@@ -117,7 +125,12 @@ class Dataset:
         return Dataset(IgnoreErrors((self._node,), limit))
 
     def flat_map(self, fn: Callable[..., Any], *, executor: str | None = None) -> Dataset:
-        """Replaces each element with those of `fn(element)`: a dataset, a list, an array or a generator."""
+        """Replaces each element with those of `fn(element)`: a dataset, a list, an array or a generator.
+
+        >>> import stoker
+        >>> list(stoker.range(4).flat_map(lambda n: [n] * n))
+        [1, 2, 2, 3, 3, 3]
+        """
         return self._expand(fn, "flat_map", "flat_map", 1, 1, Overrides(executor_name(executor)))
 
     def interleave(
@@ -147,7 +160,7 @@ class Dataset:
         return Dataset(Expand((Apply((self._node,), step),), call, step.label(), cycle, block, counter))
 
     def enumerate(self, start: int = 0) -> Dataset:
-        """Pairs `(number, element)`."""
+        """Pairs `(number, element)`, counting from `start`."""
         return Dataset(Enumerate((self._node,), whole_number("start", start, None)))
 
     # Order
@@ -157,7 +170,8 @@ class Dataset:
     ) -> Dataset:
         """With no `buffer_size`, a full permutation, which needs random access and no memory.
 
-        With one, each element is drawn from a buffer of that many, and files are mixed too.
+        With one, each element is drawn from a buffer of that many, and files are mixed too. The order
+        depends on `seed` and, unless `reshuffle_each_iteration` is false, on the epoch.
         """
         seed = whole_number("seed", seed or 0, None)
         key = seed_key(seed, count_upstream(self._node, lambda node: isinstance(node, FullShuffle | BufferedShuffle)))
@@ -230,6 +244,11 @@ class Dataset:
 
         With random access their sizes are exact. On a stream, or with `key`, each element's place is a hash,
         and sizes are close. Elements with the same `key(element)`, or `element[key]`, stay together.
+
+        >>> import stoker
+        >>> train, test = stoker.range(10).split([0.8, 0.2])
+        >>> len(train), len(test)
+        (8, 2)
         """
         sizes = checked_weights("fractions", fractions)
         if abs(sizes.sum() - 1) > 1e-6:
@@ -254,7 +273,8 @@ class Dataset:
     ) -> Dataset:
         """Stacks each `batch_size` elements into the same nest of NumPy arrays, or passes them to `collate_fn`.
 
-        With `mask`, it yields `(batch, valid)`, where `valid` is false for the padding of `distribute`.
+        The last batch may be short, unless `drop_remainder` drops it. With `mask`, it yields `(batch, valid)`, where
+        `valid` is false for the padding of `distribute`.
         """
         function = None if collate_fn is None else UserFunction.of(collate_fn, "collate_fn")
         return self._batch("batch", batch_size, drop_remainder, function=function, mask=mask)
@@ -273,6 +293,10 @@ class Dataset:
 
         `padded_shapes` and `padding_values` are nests like the element, or one value for all of it. With
         `lengths`, it yields `(batch, lengths)`: each row's size along its first axis. `mask` adds `valid`.
+
+        >>> import stoker
+        >>> stoker.from_sequence([[1], [2, 3]]).padded_batch(2).peek().tolist()
+        [[1, 0], [2, 3]]
         """
         padding = Padding(padded_shapes, padding_values)
         return self._batch("padded_batch", batch_size, drop_remainder, padding=padding, lengths=lengths, mask=mask)
@@ -288,12 +312,20 @@ class Dataset:
         return Dataset(Expand((Apply((self._node,), step),), "unbatch", step.label()))
 
     def sliding_window(self, size: int, shift: int = 1) -> Dataset:
-        """Each whole run of `size` elements, stacked, with `shift` elements from one start to the next."""
+        """Each whole run of `size` elements, stacked, with `shift` elements from one start to the next.
+
+        >>> import stoker
+        >>> [window.tolist() for window in stoker.range(6).sliding_window(3, 2)]
+        [[0, 1, 2], [2, 3, 4]]
+        """
         size, shift = whole_number("size", size, 1), whole_number("shift", shift, 1)
         return Dataset(Window((self._node,), size, True, Collate(f"sliding_window({size}, {shift})"), shift))
 
     def bucket(self, length_fn: Callable[..., int], *, max_tokens: int, lengths: bool = False) -> Dataset:
-        """Padded batches of elements of similar length. Rows times the longest row is at most `max_tokens`."""
+        """Padded batches of elements of similar length. Rows times the longest row is at most `max_tokens`.
+
+        `length_fn(element)` gives a length. With `lengths`, it yields `(batch, lengths)`, as `padded_batch` does.
+        """
         most = whole_number("max_tokens", max_tokens, 1)
         measured = Apply((self._node,), Measure(UserFunction.of(length_fn, "bucket"), Overrides(), most))
         return Dataset(Bucket((measured,), Collate(f"bucket(max_tokens={most})", padding=Padding(), lengths=lengths)))
@@ -303,6 +335,11 @@ class Dataset:
 
         Segments count from 1 in each row, and 0 is padding. Positions count from 0 in each segment.
         With `split=False`, a document that does not fit in what is left of a row starts the next.
+
+        >>> import stoker
+        >>> row = stoker.from_sequence([[7, 8], [9]]).pack(4).peek()
+        >>> row["tokens"].tolist(), row["segment_ids"].tolist(), row["positions"].tolist()
+        ([7, 8, 9, 0], [1, 1, 2, 0], [0, 1, 0, 0])
         """
         size = whole_number("length", length, 1)
         call = f"pack({size})" if split else f"pack({size}, split=False)"
@@ -384,22 +421,32 @@ class Dataset:
         epochs = next((node.epochs for node in self._node.walk() if node.epochs), Epochs())
         return one_pass(self._node, Settings(), epochs, looped=True)
 
-    # Frameworks. Each takes the options of `loader`, and its result has that loader as `.loader`.
+    # Frameworks
 
     def to_keras(self, x: Any = None, y: Any = None, **options: Any) -> Any:
-        """What `fit`, `evaluate` and `predict` take. `x` and `y` pick the inputs and the targets from each batch."""
+        """What `fit`, `evaluate` and `predict` take. `x` and `y` pick the inputs and the targets from each batch.
+
+        `options` are those of `loader`, and the result has that loader as `.loader`.
+        """
         from stoker.interop.keras import to_keras
 
         return to_keras(self._node, self.loader(**options), x, y)
 
     def to_torch(self, **options: Any) -> Any:
-        """An `IterableDataset` of tensors. It is right inside a DataLoader with workers too, epoch after epoch."""
+        """An `IterableDataset` of tensors. It is right inside a DataLoader with workers too, epoch after epoch.
+
+        `options` are those of `loader`, and the result has that loader as `.loader`. It also has the loader's
+        `set_epoch`, `state_dict` and `load_state_dict`.
+        """
         from stoker.interop.torch import to_torch
 
         return to_torch(self._node, self.loader(**options))
 
     def to_tensorflow(self, *, output_signature: Any = None, **options: Any) -> Any:
-        """A `tf.data.Dataset` whose signature is inferred, unless it is given. Each pass over it is the next epoch."""
+        """A `tf.data.Dataset` whose signature is inferred, unless it is given. Each pass over it is the next epoch.
+
+        `options` are those of `loader`, and the result has that loader as `.loader`.
+        """
         from stoker.interop.tensorflow import to_tensorflow
 
         return to_tensorflow(self._node, self.loader(**options), output_signature)

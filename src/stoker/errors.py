@@ -20,6 +20,11 @@ class DataError(StokerError, ValueError):
     Where they apply, `path`, `record` (counted from 0), `offset` (in bytes) and `line` (counted from 1) say where.
     """
 
+    path: str | None
+    record: int | None
+    offset: int | None
+    line: int | None
+
     def __init__(
         self,
         message: str,

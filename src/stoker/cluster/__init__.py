@@ -3,3 +3,7 @@
 from stoker.cluster.kmeans import KMeans
 
 __all__ = ["KMeans"]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -26,9 +26,11 @@ class Clusterer:
     """A subclass keeps each argument of `__init__`, unchanged, under its own name."""
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The constructor's arguments, by name."""
         return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
 
     def set_params(self, **parameters: Any) -> Self:
+        """Changes some of the constructor's arguments, for the next fit."""
         if unknown := sorted(parameters.keys() - self.get_params().keys()):
             raise PipelineError(
                 f"Invalid parameter {unknown[0]!r} for {type(self).__name__}. It has {', '.join(self.get_params())}."

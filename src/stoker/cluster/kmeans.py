@@ -33,18 +33,22 @@ class KMeans(Clusterer):
     "euclidean" or "cosine". With `mini_batch=False`, each epoch is one iteration of Lloyd's algorithm. `device` sends
     the search through torch. Under torch.distributed the ranks fit one model together, unless `distributed=False`.
 
+    Each step takes `batch_size` rows of an array, or one batch of a dataset, and the centres move after every
+    `steps_per_update` steps. Seeding looks at `init_size` rows, and keeps the best of `n_init` tries. A `tol` above 0
+    stops once the loss changes by less than that part. `progress` is True or a label, for a bar.
+
     >>> model = KMeans(2, init=[[0.0], [9.0]]).fit([[0.0], [2.0], [10.0], [12.0]])
     >>> model.cluster_centers_.tolist(), model.predict([[3.0], [8.0]]).tolist(), model.inertia_
     ([[1.0], [11.0]], [0, 1], 4.0)
     """
 
-    cluster_centers_: Array
-    counts_: Array
-    labels_: Array
+    cluster_centers_: Array  # float64, with a row for each cluster
+    counts_: Array  # the rows that each centre has received
+    labels_: Array  # only after fitting an array or one batch, with `compute_labels`
     inertia_: float
     n_features_in_: int
-    n_steps_: int
-    n_iter_: int
+    n_steps_: int  # batches
+    n_iter_: int  # epochs
 
     def __init__(
         self,
@@ -167,10 +171,12 @@ class KMeans(Clusterer):
         return -self._in_metric(sum(losses))
 
     def fit_predict(self, data: Any, key: Any = None, *, y: Any = None, **options: Any) -> Array:
+        """`fit`, which takes the `options`, and then `predict`."""
         self._fit_to_read_again(data, key, options)
         return self.labels_ if hasattr(self, "labels_") else self.predict(data, key)
 
     def fit_transform(self, data: Any, key: Any = None, *, y: Any = None, **options: Any) -> Array:
+        """`fit`, which takes the `options`, and then `transform`."""
         self._fit_to_read_again(data, key, options)
         return self.transform(data, key)
 

@@ -80,6 +80,8 @@ class Stage:
 
 @dataclasses.dataclass(frozen=True)
 class Advice:
+    """One change to make, and the rate that it should give."""
+
     kind: str  # such as "generator" or "cache". docs/diagnosis.md lists them.
     text: str  # what is wrong and what to do, in a sentence or two
     code: str  # the line to write
@@ -104,6 +106,8 @@ class Span:
 
 @dataclasses.dataclass(frozen=True)
 class Gpu:
+    """One GPU's load during the run."""
+
     index: int
     name: str
     utilisation: float  # from 0 to 1

@@ -100,6 +100,7 @@ class Loader:
         self._closed = False
 
     def __iter__(self) -> Pass:
+        """Starts the next epoch, or goes on from a loaded state. The iterator's `close()` stops it at once."""
         self._check_open()
         generation = self._generation
 
@@ -138,7 +139,7 @@ class Loader:
         return self._plan
 
     def __len__(self) -> int:
-        """The elements in a whole epoch."""
+        """The elements in a whole epoch. A TypeError where that would take a scan."""
         with contextlib.nullcontext() if self._closed else errands.interruptible(self._check_open):
             return known_length(self._root)
 
@@ -200,6 +201,7 @@ class Loader:
         self._resources.close()
 
     def __enter__(self) -> Self:
+        """The loader is closed when the block ends."""
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -208,9 +210,10 @@ class Loader:
 
 def length_of(root: Node) -> int | None:
     root = root.pinned()
-    if any(node.measured() is None for node in root.walk()):
+    measured = {node: node.measured() for node in root.walk()}
+    if None in measured.values():
         return None
-    return split_between_ranks(rewritten(root, lambda node: node.measured() or node)).length()
+    return split_between_ranks(rewritten(root, lambda node: measured.get(node) or node)).length()
 
 
 def known_length(root: Node) -> int:

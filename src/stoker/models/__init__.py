@@ -6,3 +6,7 @@ from stoker.models.predict import Predict
 from stoker.models.shrinking import shrink
 
 __all__ = ["ModelPool", "Predict", "ShrinkReport", "shrink"]
+
+
+def __dir__() -> list[str]:
+    return __all__

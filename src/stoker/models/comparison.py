@@ -20,6 +20,8 @@ _LARGE_ERROR = 0.1
 
 
 class Figures(NamedTuple):
+    """What a model costs, as in `ShrinkReport.before` and `after`."""
+
     size: int  # in bytes, with any external data
     compressed_size: int  # by zlib
     seconds: float  # for one batch, on one thread
@@ -53,14 +55,17 @@ class ShrinkReport:
 
     @property
     def smaller(self) -> bool:
+        """Whether the file has shrunk by enough to count."""
         return self.after.size < _SMALLER * self.before.size
 
     @property
     def faster(self) -> bool:
+        """Whether a batch takes less time on this machine, by enough to count."""
         return self.after.seconds < _FASTER * self.before.seconds
 
     @property
     def notes(self) -> list[str]:
+        """What to know before using the new model, as sentences."""
         notes = []
         if not self.smaller and not self.faster:
             notes.append("There is no gain: the new model is neither smaller nor faster. Keep the original.")

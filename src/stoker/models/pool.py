@@ -16,8 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
 from stoker.errors import BudgetError, PipelineError
-from stoker.machine import limits
-from stoker.models import heap, runtimes, trial
+from stoker.machine import limits, linux
+from stoker.models import runtimes, trial
 from stoker.models.engine import Engine, Feeds, Recipe, Signature
 from stoker.runtime.memory import format_size, parse_size
 
@@ -73,8 +73,10 @@ class ModelPool:
     """A budget that models share. Give it to each as `Predict(path, pool=pool)`.
 
     A model is loaded when it is called. To make room, the least recently used that are not in use are unloaded. One
-    that cannot fit even alone raises `BudgetError`.
+    that cannot fit even alone raises `BudgetError`. `memory` is bytes, or a size such as "2GB".
     """
+
+    memory: int  # the budget, in bytes
 
     def __init__(self, memory: int | str) -> None:
         self.memory = parse_size(memory)
@@ -104,6 +106,7 @@ class ModelPool:
             self._make_room(self.memory)
 
     def __enter__(self) -> Self:
+        """Every model is unloaded when the block ends."""
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -138,7 +141,7 @@ class ModelPool:
                 assert model.engine
                 results = model.engine.run(feeds, outputs)
                 if measure.working > _GIVEN_BACK_FROM:
-                    heap.give_back(measure.working)
+                    linux.give_back_heap(measure.working)
                 return results
             finally:
                 with self._changed:
@@ -228,7 +231,7 @@ class ModelPool:
             try:
                 change()
             finally:
-                heap.give_back(freed)
+                linux.give_back_heap(freed)
 
         self._keeper.submit(work).result()
 

@@ -62,15 +62,17 @@ class Predict(OwnStep):
 
     @property
     def path(self) -> str:
+        """The model's file."""
         return self._recipe.path
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
-        """Each has a `name`, a `dtype` and a `shape`."""
+        """What the model takes. Each has a `name`, a `dtype` and a `shape`."""
         return self._signature().inputs
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
+        """All that the model gives, described as `inputs` are."""
         return self._signature().outputs
 
     @property
@@ -79,6 +81,7 @@ class Predict(OwnStep):
         return self._signature().provider
 
     def __call__(self, batch: Any) -> Any:
+        """Runs the model on one batch."""
         wanted, chosen = self.inputs, self._chosen()
         runs = feeds_for(self._recipe, wanted, self._inputs, batch)
         names = [tensor.name for tensor in chosen.values()]

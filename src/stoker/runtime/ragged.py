@@ -37,14 +37,17 @@ class RaggedArray:
 
     @property
     def lengths(self) -> NDArray[np.int64]:
+        """The number of values in each row."""
         return self.offsets[1:] - self.offsets[:-1]  # Unlike np.diff, it also works after to_device.
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """That of the values."""
         return self.values.dtype
 
     @property
     def nbytes(self) -> int:
+        """The bytes of the values and the offsets."""
         return self.values.nbytes + self.offsets.nbytes
 
     def __len__(self) -> int:
@@ -66,9 +69,11 @@ class RaggedArray:
         return trusted(self.values[np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])], offsets)
 
     def copy(self) -> RaggedArray:
+        """The same rows, in memory of their own."""
         return trusted(self.values.copy(), self.offsets.copy())
 
     def tolist(self) -> list[Any]:
+        """The rows as nested lists."""
         return [row.tolist() for row in self]
 
     def to_padded(self, pad_value: Any = None, *, length: int | None = None) -> Array:

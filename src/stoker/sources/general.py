@@ -55,7 +55,11 @@ def from_sequence(obj: Any, *, seed_globals: bool = False) -> Dataset:
 
 
 def from_arrays(tree: Any) -> Dataset:
-    """Row `i` of each array in a nest. Rows are copied as they are read, so memory maps stay on disk."""
+    """Row `i` of each array in a nest. Rows are copied as they are read, so memory maps stay on disk.
+
+    >>> from_arrays({"x": np.eye(3), "y": np.array([5, 6, 7])}).batch(2).peek()["y"].tolist()
+    [5, 6]
+    """
     return Dataset(FromArrays.of(tree))
 
 
@@ -79,7 +83,11 @@ def list_files(paths: Paths, *, storage_options: StorageOptions = None, local_ca
 
 
 def zip(*datasets: Any) -> Dataset:
-    """Tuples with an element of each dataset, until one ends. Given one nest of datasets, the same nest."""
+    """Tuples with an element of each dataset, until one ends. Given one nest of datasets, the same nest.
+
+    >>> list(zip({"n": range(5), "word": from_sequence(["a", "b"])}))
+    [{'n': 0, 'word': 'a'}, {'n': 1, 'word': 'b'}]
+    """
     nest = datasets[0] if len(datasets) == 1 and not isinstance(datasets[0], Dataset) else datasets
     layout, leaves = nests.flatten(tuple(nest) if isinstance(nest, list) else nest)
     node = Zip(inputs_for("zip", leaves), layout)

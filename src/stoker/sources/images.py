@@ -20,7 +20,9 @@ _ENDINGS = tuple(f".{extension}" for extension in EXTENSIONS)
 
 
 class LabelledImages(Dataset):
-    """A dataset whose `classes[label]` is the name of a label."""
+    """A dataset whose `classes[label]` is the name of a label. `read_image_folder` gives one."""
+
+    classes: list[str]
 
     def __init__(self, node: ImageFolder) -> None:
         super().__init__(node)

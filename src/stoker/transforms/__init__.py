@@ -20,3 +20,7 @@ __all__ = [
     "RandomResizedCrop",
     "Resize",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__
