@@ -78,9 +78,11 @@ def shell(command):
 
 
 def on_one_small_machine(command):
-    """A launch keeps one machine, and one rank in four."""
+    """A launch gets one rank for every 16 machines that it names, and at least one. Ranks are slow to start."""
+    machines = re.search(r"--nnodes (\d+)", command)
+    ranks = max(int(machines[1]) // 16, 1) if machines else 1
     command = re.sub(r"--nnodes \d+", "--nnodes 1", command).replace("node0", "127.0.0.1")
-    return re.sub(r"(?<=launch -n )\d+", lambda ranks: str(max(int(ranks[0]) // 4, 1)), command)
+    return re.sub(r"launch -n \d+", f"launch -n {ranks}", command)
 
 
 def extras_in(text):
