@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := CMakeLists.txt pyproject.toml $(wildcard native/*.* native/bindings/*.*)
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench fuzz soak limits package clean
 
 demo: .venv/.built
 	$(BIN)/stoker demo
@@ -19,6 +19,19 @@ lint: .venv/.built .venv/.group-lint
 
 bench: .venv/.built .venv/.group-bench
 	tests/loopback-only $(BIN)/python -m benchmarks $(ARGS)
+
+# Long checks, which CI does not run.
+fuzz: .venv/.built .venv/.group-test
+	$(BIN)/python -m checks.fuzz $(ARGS)
+
+soak: .venv/.built .venv/.group-test
+	tests/loopback-only $(BIN)/python -m checks.soak $(ARGS)
+
+limits: .venv/.built .venv/.group-test
+	$(BIN)/python -m checks.limits $(ARGS)
+
+package: .venv/.group-package
+	$(BIN)/python -m checks.package $(ARGS)
 
 clean:
 	rm -rf .venv build
