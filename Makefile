@@ -21,7 +21,7 @@ bench: .venv/.built .venv/.group-bench
 	tests/loopback-only $(BIN)/python -m benchmarks $(ARGS)
 
 # Long checks, which CI does not run.
-fuzz: .venv/.built .venv/.group-test
+fuzz: .venv/.built .venv/.group-fuzz
 	$(BIN)/python -m checks.fuzz $(ARGS)
 
 soak: .venv/.built .venv/.group-test
