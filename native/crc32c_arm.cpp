@@ -2,9 +2,7 @@
 #include "crc32c.h"
 
 #if defined(__aarch64__)
-#if defined(__linux__)
-#include <sys/auxv.h>
-#endif
+#include "linux.h"
 
 #if defined(__clang__)
 #define ARM_CRC __attribute__((target("crc")))
@@ -25,20 +23,10 @@ ARM_CRC uint32_t update_arm(uint32_t crc, const uint8_t* data, size_t size) {
   return crc;
 }
 
-bool has_crc() {
-#if defined(__linux__)
-  return getauxval(AT_HWCAP) & HWCAP_CRC32;
-#elif defined(__ARM_FEATURE_CRC32)
-  return true;
-#else
-  return false;
-#endif
-}
-
 }  // namespace
 
 void add_arm_crc_kernels(std::vector<CrcKernel>& kernels) {
-  if (has_crc()) kernels.push_back({"arm-crc", update_arm});
+  if (has_arm_crc()) kernels.push_back({"arm-crc", update_arm});
 }
 
 }  // namespace stoker

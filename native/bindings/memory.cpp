@@ -2,11 +2,8 @@
 #include <algorithm>
 
 #include "common.h"
+#include "linux.h"
 #include "segments.h"
-
-#ifdef __GLIBC__
-#include <malloc.h>
-#endif
 
 namespace stoker {
 namespace {
@@ -81,11 +78,7 @@ void label(nb::handle ends, nb::handle cuts, nb::handle segment_ids, nb::handle 
 
 void bind_memory(nb::module_& module) {
   nb::class_<Buffer>(module, "Buffer", nb::type_slots(kBufferSlots)).def("__len__", &Buffer::size);
-  module.def("trim_heap", [] {
-#ifdef __GLIBC__
-    without_gil([] { malloc_trim(0); });
-#endif
-  });
+  module.def("trim_heap", [] { without_gil(trim_heap); });
   nb::class_<PoolHandle>(module, "Pool")
       .def(nb::init<size_t>())
       .def("take", [](PoolHandle& self, size_t size) { return Buffer(self.pool, size); })

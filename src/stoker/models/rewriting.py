@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from stoker.extras import need
-from stoker.machine import sysfs
+from stoker.machine import linux
 from stoker.models.engine import Feeds
 
 _MULTIPLYING = ("MatMul", "Gemm", "Conv")
@@ -115,7 +115,7 @@ def quantise(
 
 def _saturates() -> bool:
     """Without VNNI, x86 adds pairs of 8-bit products in 16 bits, which only weights of 7 bits cannot overflow."""
-    return platform.machine() in ("x86_64", "AMD64") and not any("vnni" in f for f in sysfs.words("/proc/cpuinfo"))
+    return platform.machine() in ("x86_64", "AMD64") and not any("vnni" in f for f in linux.cpu_flags())
 
 
 @contextlib.contextmanager

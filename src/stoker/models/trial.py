@@ -5,7 +5,6 @@ In the user's process other threads would blur the measure, and a model that is 
 
 from __future__ import annotations
 
-import contextlib
 import os
 import pickle
 import signal
@@ -18,8 +17,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from stoker.errors import DataError, StokerError, WorkerError
-from stoker.machine import limits, sysfs
-from stoker.models import heap, runtimes
+from stoker.machine import limits, linux
+from stoker.models import runtimes
 from stoker.models.engine import Feeds, Recipe, Signature
 from stoker.runtime.workers.process import variables
 
@@ -79,14 +78,13 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Its parent ends it.
     replies = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # The runtimes print.
-    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
-        file.write("1000")  # If the machine does run out, this process is the one to go.
+    linux.die_first()
     parent, recipe, feeds, outputs = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_end_with, args=[parent], daemon=True).start()
     runtimes.warm_up(recipe)
-    heap.age()
-    heap.give_back(0)
-    base = _status("RssAnon:")
+    linux.age_heap()
+    linux.give_back_heap(0)
+    base = linux.status_bytes("RssAnon")
     replies.write(base.to_bytes(_BASE_BYTES))
     reply: Measure | Exception
     try:
@@ -102,14 +100,15 @@ def main() -> None:
 def _measured(recipe: Recipe, feeds: Feeds | None, outputs: list[str], base: int) -> Measure:
     def taken() -> tuple[int, int, int]:
         """Now, at most since it was last asked, and in holes. Of mapped files, only the model's own count."""
-        others = _status("VmRSS:") - _status("RssAnon:") - _mapped(recipe, b"Rss:") + base
-        peak, untrimmed = _status("VmHWM:") - others, _status("VmRSS:") - others
-        heap.give_back(0)
-        _forget_peak()
-        now = max(_status("VmRSS:") - others, 0)
+        others = linux.status_bytes("VmRSS") - linux.status_bytes("RssAnon") + base
+        others -= linux.mapped_bytes(recipe.files, "Rss")
+        peak, untrimmed = linux.status_bytes("VmHWM") - others, linux.status_bytes("VmRSS") - others
+        linux.give_back_heap(0)
+        linux.forget_peak()
+        now = max(linux.status_bytes("VmRSS") - others, 0)
         return now, max(peak, 0), max(untrimmed - now, 0)
 
-    _forget_peak()
+    linux.forget_peak()
     engine = recipe.load()
     held, loading, holes = taken()
     running = held
@@ -117,7 +116,8 @@ def _measured(recipe: Recipe, feeds: Feeds | None, outputs: list[str], base: int
         engine.run(feeds, outputs)
         held, running, _ = taken()
     working = int(_RUN_MARGIN * max(running - held, 0))
-    unread = _mapped(recipe, b"Size:") - _mapped(recipe, b"Rss:")  # Other batches read other rows of a table.
+    # Other batches read other rows of a table.
+    unread = linux.mapped_bytes(recipe.files, "Size") - linux.mapped_bytes(recipe.files, "Rss")
     size = max(held + unread + working, 1)
     return Measure(engine.signature, size, working, max(size, loading + int(_SLACK * holes)))
 
@@ -126,24 +126,3 @@ def _end_with(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.2)
     os._exit(1)
-
-
-def _status(name: str) -> int:
-    return 1024 * int(sysfs.field("/proc/self/status", name) or 0)
-
-
-def _forget_peak() -> None:
-    with contextlib.suppress(OSError), open("/proc/self/clear_refs", "w") as file:
-        file.write("5")
-
-
-def _mapped(recipe: Recipe, field: bytes) -> int:
-    endings = tuple(os.fsencode(f" {os.path.realpath(path)}\n") for path in recipe.files)
-    size, inside = 0, False
-    with open("/proc/self/smaps", "rb") as lines:
-        for line in lines:
-            if line.endswith(endings):
-                inside = True
-            elif inside and line.startswith(field):
-                size, inside = size + 1024 * int(line.split()[1]), False
-    return size
