@@ -98,13 +98,12 @@ void prefetch(const WantedRecord& wanted, size_t size) {
   for (size_t at = start; at < stop; at += kLine) __builtin_prefetch(memory.data + at);
 }
 
-Unreadable unpack_fixed(const std::vector<WantedRecord>& wanted, const std::vector<int64_t>& widths,
+Unreadable unpack_fixed(const std::vector<WantedRecord>& wanted, const std::vector<int64_t>& widths, uint64_t room,
                         std::vector<Buffer>& out) {
   size_t size = kChecksum;
-  for (size_t field = 0; field < widths.size(); ++field) {
-    size += widths[field];
-    out[2 * field].extend(widths[field] * wanted.size());
-  }
+  for (const int64_t width : widths) size += width;
+  if (room && room / size < wanted.size()) return {kTooLarge, room / size};
+  for (size_t field = 0; field < widths.size(); ++field) out[2 * field].extend(widths[field] * wanted.size());
   Reader reader;
   for (size_t first = 0, count; first < wanted.size(); first += count) {
     count = neighbours(wanted, first, kReadBytes / size);
@@ -128,8 +127,23 @@ struct Span {
   size_t start, stop;
 };
 
+// How many of the first rows fit, given that not all do. Ends that cannot be read are left for unpacking to report.
+size_t rows_within(const std::vector<WantedRecord>& wanted, uint64_t room) {
+  Reader reader;
+  std::vector<uint64_t> sizes(wanted.size());
+  for (const WantedRecord& own : wanted) {
+    const size_t before = own.record > 0;
+    const uint8_t* ends;
+    if (reader.fetch(own.segment->ends, 8 * (own.record - before), 8 * (1 + before), ends)) continue;
+    sizes[own.row] = load<uint64_t>(ends + 8 * before) - (before ? load<uint64_t>(ends) : 0);
+  }
+  size_t count = 0;
+  for (; count + 1 < sizes.size() && sizes[count] <= room; ++count) room -= sizes[count];
+  return count;
+}
+
 // Copies the records as they are, since no row's place in a column is known until all before it have been read.
-Unreadable stage(const std::vector<WantedRecord>& wanted, Buffer& staged, std::vector<Span>& spans) {
+Unreadable stage(const std::vector<WantedRecord>& wanted, uint64_t room, Buffer& staged, std::vector<Span>& spans) {
   Reader ends_reader, reader;
   for (size_t first = 0, count; first < wanted.size(); first += count) {
     count = neighbours(wanted, first, kReadRecords);
@@ -140,6 +154,7 @@ Unreadable stage(const std::vector<WantedRecord>& wanted, Buffer& staged, std::v
     if (problem) return {problem, head.row};
     const auto bound = [&](size_t n) { return n + before ? load<uint64_t>(ends + 8 * (n + before - 1)) : 0; };
     while (count > 1 && bound(count) - bound(0) > kReadBytes) count /= 2;
+    if (room && staged.size() + (bound(count) - bound(0)) > room) return {kTooLarge, rows_within(wanted, room)};
     if ((problem = reader.fetch(head.segment->records, bound(0), bound(count) - bound(0), at))) {
       return {problem, head.row};
     }
@@ -157,10 +172,10 @@ Unreadable stage(const std::vector<WantedRecord>& wanted, Buffer& staged, std::v
 }
 
 Unreadable unpack_varying(const std::vector<WantedRecord>& wanted, const std::vector<int64_t>& widths,
-                          const std::shared_ptr<Pool>& pool, std::vector<Buffer>& out) {
+                          const std::shared_ptr<Pool>& pool, uint64_t room, std::vector<Buffer>& out) {
   Buffer staged(pool);
   std::vector<Span> spans(wanted.size());
-  if (const Unreadable found = stage(wanted, staged, spans); found.problem) return found;
+  if (const Unreadable found = stage(wanted, room, staged, spans); found.problem) return found;
   for (size_t field = 0; field < widths.size(); ++field) {
     const bool varies = widths[field] == kVaries;
     const auto size_at = [&](const Span& span) {
@@ -213,7 +228,7 @@ void pack_records(const std::vector<Field>& fields, size_t count, uint32_t salt,
 }
 
 Unreadable unpack_records(std::vector<WantedRecord> wanted, const std::vector<int64_t>& widths,
-                          const std::shared_ptr<Pool>& pool, std::vector<Buffer>& out) {
+                          const std::shared_ptr<Pool>& pool, std::vector<Buffer>& out, uint64_t room) {
   // In the order of the files, so that each is opened once.
   const auto earlier = [](const WantedRecord& a, const WantedRecord& b) {
     return a.segment == b.segment ? a.record < b.record : std::less<>()(a.segment, b.segment);
@@ -222,7 +237,7 @@ Unreadable unpack_records(std::vector<WantedRecord> wanted, const std::vector<in
   out.reserve(2 * widths.size());
   for (size_t i = 0; i < 2 * widths.size(); ++i) out.emplace_back(pool);
   const bool varies = std::find(widths.begin(), widths.end(), kVaries) != widths.end();
-  return varies ? unpack_varying(wanted, widths, pool, out) : unpack_fixed(wanted, widths, out);
+  return varies ? unpack_varying(wanted, widths, pool, room, out) : unpack_fixed(wanted, widths, room, out);
 }
 
 uint64_t end_of_records(const CachedSegment& segment, uint64_t count) {

@@ -11,7 +11,7 @@ namespace stoker {
 
 constexpr int64_t kVaries = -1;  // the width of a field that has its length before it
 // Why a row cannot be had. A value above 0 is an errno.
-constexpr int kAbsent = -1, kDamaged = -2;
+constexpr int kAbsent = -1, kDamaged = -2, kTooLarge = -3;
 
 // A file, or memory that someone else owns. It holds no descriptor, mapped or not.
 class Extent {
@@ -62,8 +62,9 @@ struct Field {
 void pack_records(const std::vector<Field>& fields, size_t count, uint32_t salt, int64_t first, uint8_t* out);
 
 // Verifies the records, and gives two buffers for each field: its values, and their offsets if its width varies.
+// If they take more than `room` bytes, and that is not 0, it gives none and names the first row that does not fit.
 Unreadable unpack_records(std::vector<WantedRecord> wanted, const std::vector<int64_t>& widths,
-                          const std::shared_ptr<Pool>& pool, std::vector<Buffer>& out);
+                          const std::shared_ptr<Pool>& pool, std::vector<Buffer>& out, uint64_t room = 0);
 
 // Where the first `count` records of a segment whose records vary end. 0 if that cannot be read.
 uint64_t end_of_records(const CachedSegment& segment, uint64_t count);

@@ -62,7 +62,7 @@ void pack(const std::vector<std::pair<nb::object, nb::object>>& columns, size_t 
 }
 
 nb::tuple unpack(nb::tuple segments, nb::handle runs, nb::handle tags, const std::vector<int64_t>& widths,
-                 PoolHandle& pool) {
+                 PoolHandle& pool, uint64_t room) {
   const View table(runs), rows(tags);
   require(table.count<Run>() == segments.size(), "one segment is needed for each run");
   require(std::all_of(widths.begin(), widths.end(), [](int64_t width) { return width >= kVaries; }), "bad width");
@@ -81,7 +81,7 @@ nb::tuple unpack(nb::tuple segments, nb::handle runs, nb::handle tags, const std
   }
   std::vector<Buffer> buffers;
   Unreadable found;
-  without_gil([&] { found = unpack_records(std::move(wanted), widths, pool.pool, buffers); });
+  without_gil([&] { found = unpack_records(std::move(wanted), widths, pool.pool, buffers, room); });
   nb::list out;
   for (Buffer& buffer : buffers) out.append(nb::cast(std::move(buffer)));
   return nb::make_tuple(out, found.problem, found.row);
@@ -107,12 +107,13 @@ void bind_cache(nb::module_& module) {
   module.attr("VARIES") = kVaries;
   module.attr("ABSENT") = kAbsent;
   module.attr("DAMAGED") = kDamaged;
+  module.attr("TOO_LARGE") = kTooLarge;
   nb::class_<SegmentHandle>(module, "Segment")
       .def(nb::init<const nb::bytes&, size_t, const nb::bytes&, size_t, uint32_t>())
       .def(nb::init<nb::handle, nb::handle, uint32_t>())
       .def("end_of", [](const SegmentHandle& own, uint64_t count) { return end_of_records(own.segment, count); });
   module.def("pack_records", pack);
-  module.def("unpack_records", unpack);
+  module.def("unpack_records", unpack, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("room") = 0);
   module.def("write_parts", write_parts);
 }
 

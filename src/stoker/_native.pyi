@@ -134,6 +134,7 @@ def crc_kernels() -> list[str]: ...
 VARIES: int
 ABSENT: int
 DAMAGED: int
+TOO_LARGE: int
 
 class Segment:
     @overload
@@ -146,7 +147,13 @@ def pack_records(
     fields: Sequence[tuple[_Readable, _Array | None]], count: int, salt: int, first: int, out: _Array, /
 ) -> None: ...
 def unpack_records(
-    segments: tuple[Segment | None, ...], runs: _Array, tags: _Array, widths: Sequence[int], pool: Pool, /
+    segments: tuple[Segment | None, ...],
+    runs: _Array,
+    tags: _Array,
+    widths: Sequence[int],
+    pool: Pool,
+    /,
+    room: int = 0,
 ) -> tuple[list[Buffer], int, int]: ...
 def write_parts(parts: Sequence[tuple[bytes, int, _Readable]], /) -> int: ...
 

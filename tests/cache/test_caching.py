@@ -249,22 +249,43 @@ def test_a_cache_in_memory_counts_against_the_budget(order, make, tmp_path):
     assert sum(1 for _ in order(rows.cache(tmp_path)).loader(memory="2MB")) == 4000
 
 
-@pytest.mark.parametrize("sizes", [(10, 10), (10, 11)], ids=["in another segment", "in the same segment"])
-@pytest.mark.parametrize("wrap", [lambda row: row, lambda row: [row]], ids=["records", "objects"])
-def test_elements_that_jump_in_size_are_read_a_few_at_a_time(sizes, wrap, path, monkeypatch):
-    sizes = [*sizes * 1500, *[200_000] * 40]
-    cached = stoker.from_sequence(sizes).map(lambda size: wrap(np.zeros(size, np.uint8))).cache(path)
-    assert [np.size(row) for row in cached] == sizes
-    reads, read = [], Store.read
+@pytest.fixture
+def reads(monkeypatch):
+    """The number of values in each read of a store."""
+    counts, read = [], Store.read
 
     def noting(store, *args, **options):
         chunk = read(store, *args, **options)
-        reads.append(sum(map(np.size, chunk.block.rows())))
+        counts.append(sum(map(np.size, chunk.block.rows())))
         return chunk
 
     monkeypatch.setattr(Store, "read", noting)
+    return counts
+
+
+@pytest.mark.parametrize("sizes", [(10, 10), (10, 11)], ids=["in another segment", "in the same segment"])
+@pytest.mark.parametrize("wrap", [lambda row: row, lambda row: [row]], ids=["records", "objects"])
+def test_elements_that_jump_in_size_are_read_a_few_at_a_time(sizes, wrap, path, reads):
+    sizes = [*sizes * 1500, *[200_000] * 40]
+    cached = stoker.from_sequence(sizes).map(lambda size: wrap(np.zeros(size, np.uint8))).cache(path)
+    assert [np.size(row) for row in cached] == sizes
+    reads.clear()
     assert [np.size(row) for row in cached.loader(memory="16MB")] == sizes
     assert max(reads) <= 16 * 2**20 // 32
+    reads.clear()
+    shuffled = loader_of(cached.shuffle(), memory=16_000_000, chunk_rows=3000)
+    assert [np.size(row) for row in shuffled] == [sizes[n] for n in stoker.range(len(sizes)).shuffle()]
+    assert max(reads) <= 16 * 2**20 // 8
+
+
+def test_a_shuffled_cache_is_read_in_whole_batches_and_resumes_between_them(path, reads):
+    cached = stoker.range(100).map(lambda n: np.full(10_000, n)).cache(path).shuffle().batch(10)
+    expected = [batch.tolist() for batch in stoker.range(100).shuffle().batch(10)]
+    loaders = [loader_of(cached, memory=12_000_000, chunk_rows=100) for _ in range(2)]
+    first = [batch[:, 0].tolist() for batch in itertools.islice(loaders[0], 3)]
+    loaders[1].load_state_dict(loaders[0].state_dict())
+    assert first + [batch[:, 0].tolist() for batch in loaders[1]] == expected
+    assert set(reads) == {10 * 10_000}
 
 
 def test_a_cache_on_disk_pickles_by_path(tmp_path):

@@ -88,7 +88,7 @@ def _results(
     run, weigh = min(len(rows) // 16 + 1, _LONGEST_RUN), _native.weigh
     size, most_bytes, deadline = 0, math.inf, math.inf
     if context.most_bytes:
-        most_bytes, deadline = 2 * context.most_bytes, perf_counter() + context.patience
+        most_bytes, deadline = context.room, perf_counter() + context.patience
     while (start := len(results)) < len(rows):
         context.lifetime.check()
         if start and (size > most_bytes or perf_counter() > deadline):

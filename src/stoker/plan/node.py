@@ -181,6 +181,11 @@ class Node:
         return False
 
     @property
+    def stops_early(self) -> bool:
+        """It is a source whose `gather` may leave rows unfinished, if the context lets it."""
+        return self.python
+
+    @property
     def movable(self) -> bool:
         """Its `gather` may gain from worker processes. See `Step.movable`."""
         return False

@@ -44,8 +44,8 @@ class Gather(Step):
 
     @functools.cached_property
     def _divisible(self) -> bool:
-        """Whether a source that runs Python code can stop early, with nothing after it that needs all the rows."""
-        return all(node.picks_positions if node.parents else node.python for node in self.subject.walk())
+        """Whether the source can stop early, with nothing after it that needs all the rows."""
+        return all(node.picks_positions if node.parents else node.stops_early for node in self.subject.walk())
 
     @property
     def work(self) -> Work:

@@ -98,7 +98,7 @@ class Placement:
         row_bytes, trail = chunk.nbytes() // len(chunk), chunk.trail
         if self.tuner.hiring and self._hiring.acquire(blocking=False):
             context.lifetime.spawn(f"workers for {self.name}", lambda: self._hire(context))
-        context = context.divided(self.pace.most_bytes(), 5 * self.pace.seconds + 0.035)
+        context = context.divided(self.pace.most_bytes(), 5 * self.pace.seconds + 0.035, self.pace.granule)
         results = self._there if self.tuner.choice.processes else self._here
         for result, cost in results(chunk, context):
             if result.failures:

@@ -86,15 +86,21 @@ class Context:
     lifetime: Lifetime
     unguarded: bool  # the user asked the loader for threads, and so vouches for their objects
     inline: bool
-    # If set, a step may stop early once its rows take this many bytes, or longer than `patience` seconds.
+    # If set, a step may stop early once its rows take far more than this many bytes, or over `patience` seconds.
     most_bytes: int | None = None
     patience: float = 0.05
+    granule: int = 1  # A step that makes columns stops only at a multiple of this, so that each batch is made whole.
     refusal: BaseException | None = None  # if set, no function of the user's is called, and its rows fail with this
 
-    def divided(self, most_bytes: int | None, patience: float) -> Context:
+    def divided(self, most_bytes: int | None, patience: float, granule: int = 1) -> Context:
         twin = object.__new__(Context)  # Once for each chunk, where `dataclasses.replace` would show.
-        vars(twin).update(vars(self), most_bytes=most_bytes, patience=patience)
+        vars(twin).update(vars(self), most_bytes=most_bytes, patience=patience, granule=granule)
         return twin
+
+    @property
+    def room(self) -> int:
+        """The bytes at which a step stops early, or 0 if it must not."""
+        return 2 * (self.most_bytes or 0)
 
     def undivided(self) -> Context:
         return self.divided(None, self.patience)

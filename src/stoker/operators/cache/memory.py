@@ -16,7 +16,7 @@ from stoker.operators.cache.copies import copied
 from stoker.operators.cache.coverage import Table
 from stoker.operators.cache.forms import Form, Parted
 from stoker.operators.cache.segments import Kind, Records, Segment
-from stoker.operators.cache.store import Store
+from stoker.operators.cache.store import Store, TooLarge
 from stoker.plan.node import Scope
 from stoker.runtime import nests
 from stoker.runtime.chunk import Block, Rows
@@ -84,11 +84,18 @@ class MemoryStore(Store):
         self._size += records.size + ends.nbytes
         return last
 
-    def _objects(self, table: Table, positions: Array) -> Block:
+    def _objects(self, table: Table, positions: Array, room: int) -> Block:
         runs = table.locate(positions)
         segments: list[Any] = table.segments
         places = zip(runs.tolist(), (positions + table.bounds[runs, 2]).tolist(), strict=True)
-        return Rows([copied(segments[run].items[number]) for run, number in places])
+        items, size = [], 0
+        for run, number in places:
+            segment = segments[run]
+            size += segment.ends[number + 1] - segment.ends[number]
+            if 0 < room < size:
+                raise TooLarge(len(items))
+            items.append(segment.items[number])
+        return Rows(list(map(copied, items)))
 
     def _remove(self, segment: Segment) -> None:
         self._size -= segment.size

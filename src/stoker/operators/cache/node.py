@@ -118,6 +118,10 @@ class Cache(Node):
     def reads_data(self) -> bool:
         return True
 
+    @property
+    def stops_early(self) -> bool:
+        return True
+
     def pinned(self) -> Node:
         contents = self.contents.current()
         return self if contents is self.contents else dataclasses.replace(self, contents=contents)

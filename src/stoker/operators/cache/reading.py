@@ -12,7 +12,7 @@ from stoker.operators.cache.classes import UnknownClass
 from stoker.operators.cache.contents import Contents
 from stoker.operators.cache.filling import fill
 from stoker.operators.cache.making import MOST_ROWS, Making, list_skips, warn_unwritable
-from stoker.operators.cache.store import Absent
+from stoker.operators.cache.store import Absent, TooLarge
 from stoker.operators.cache.upstream import Upstream
 from stoker.plan.node import Scope
 from stoker.runtime.chunk import ENDLESS, ORDINAL, TAG_FIELDS, Chunk, Rows, gather_by, new_tags, position_trail
@@ -113,6 +113,20 @@ def _no_rows() -> Chunk:
 
 
 def by_position(contents: Contents, tags: Array, context: Context, new_scope: NewScope) -> Chunk:
+    """It leaves rows unfinished if they are far larger than those by which the chunk was sized."""
+    count = len(tags)
+    while True:
+        room = context.room if count > context.granule else 0
+        try:
+            chunk = _gathered(contents, tags[:count], context, new_scope, room)
+        except TooLarge as excess:
+            count = max(excess.row - excess.row % context.granule, context.granule)
+        else:
+            chunk.unfinished = len(tags) - count
+            return chunk
+
+
+def _gathered(contents: Contents, tags: Array, context: Context, new_scope: NewScope, room: int) -> Chunk:
     store, upstream = contents.store, contents.by_position
 
     passing = next((scope for scope in list(contents.scopes) if scope.lifetime.root is context.lifetime.root), None)
@@ -122,7 +136,7 @@ def by_position(contents: Contents, tags: Array, context: Context, new_scope: Ne
 
     def fetch(is_stored: int, own: Array) -> Chunk:
         if is_stored:
-            return _read(contents, own, context, scope_of_task)
+            return _read(contents, own, context, scope_of_task, room=room)
         if not passing or not upstream.needs_workers(passing.resources.settings.executor):
             return upstream.gather(own, context)
         made = Chunk.join([_computed(contents, upstream, row, scope_of_task) for row in own[:, ORDINAL].tolist()])
@@ -149,12 +163,14 @@ def by_position(contents: Contents, tags: Array, context: Context, new_scope: Ne
     )
 
 
-def _read(contents: Contents, tags: Array, context: Context, scope: _Scoped, consecutive: bool = False) -> Chunk:
+def _read(
+    contents: Contents, tags: Array, context: Context, scope: _Scoped, consecutive: bool = False, room: int = 0
+) -> Chunk:
     """A class that is defined inside a function exists only once that has run. So a row that names one is computed."""
     computed: dict[int, Chunk] = {}  # Held, or their classes might be collected.
     while True:
         try:
-            return contents.store.read(tags, context.pool, consecutive=consecutive)
+            return contents.store.read(tags, context.pool, consecutive=consecutive, room=room)
         except UnknownClass as error:
             # The first row is the cheapest of a stream, and mostly has the same classes.
             position = error.position if computed else 0

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import functools
 import json
 import os
 import threading
@@ -34,6 +33,13 @@ class Absent(Exception):
 
     def __init__(self, lost: bool) -> None:
         self.lost = lost
+
+
+class TooLarge(Exception):
+    """The rows take more room than they were given."""
+
+    def __init__(self, row: int) -> None:
+        self.row = row  # the first that is known not to fit
 
 
 class Store(ABC):
@@ -86,38 +92,52 @@ class Store(ABC):
 
     # Reading.
 
-    def read(self, tags: Array, pool: _native.Pool, *, consecutive: bool = False) -> Chunk:
-        """Copies of the rows at the positions in the ORDINAL column. Damaged rows are dropped from the store."""
+    def read(self, tags: Array, pool: _native.Pool, *, consecutive: bool = False, room: int = 0) -> Chunk:
+        """Copies of the rows at the positions in the ORDINAL column. Damaged rows are dropped from the store.
+
+        `room`, unless it is 0, is the most bytes that the rows of any one kind may take.
+        """
         first = tags.item(0, ORDINAL)
         with self._locked():
             table = self._coverage.table_of(first, first + len(tags)) if consecutive else self._coverage.table()
-        fetch = functools.partial(self._fetch, table, pool)
         if len(table.kinds) == 1 and table.kinds[0]:
-            return fetch(0, tags)
+            return self._fetch(table, pool, room, 0, tags)
         runs = table.locate(tags[:, ORDINAL])
         if runs.min() < 0:
             raise Absent(lost=False)
-        return gather_by(table.kind_numbers[runs], tags, fetch)
+        kinds = table.kind_numbers[runs]
 
-    def _fetch(self, table: Table, pool: _native.Pool, number: int, tags: Array) -> Chunk:
+        def fetch(number: int, own: Array) -> Chunk:
+            try:
+                return self._fetch(table, pool, room, number, own)
+            except TooLarge as excess:
+                raise TooLarge(int(np.flatnonzero(kinds == number)[excess.row])) from None
+
+        return gather_by(kinds, tags, fetch)
+
+    def _fetch(self, table: Table, pool: _native.Pool, room: int, number: int, tags: Array) -> Chunk:
         kind = table.kinds[number]
         if kind is None:
-            return Chunk(self._objects(table, tags[:, ORDINAL]), tags)
+            return Chunk(self._objects(table, tags[:, ORDINAL], room), tags)
         try:
             assembler, wanted = kind.assembler, np.ascontiguousarray(tags)
-            buffers, problem, row = _native.unpack_records(table.natives, table.bounds, wanted, assembler.widths, pool)
+            buffers, problem, row = _native.unpack_records(
+                table.natives, table.bounds, wanted, assembler.widths, pool, room
+            )
             if not problem:
                 return Chunk(assembler.block(buffers, len(tags)), tags)
         except UnknownClass as error:
             error.position = tags.item(error.row, ORDINAL)
             raise
+        if problem == _native.TOO_LARGE:
+            raise TooLarge(row)
         if problem in _LOST:
             self._discard(table.segments[table.locate(tags[row : row + 1, ORDINAL])[0]])
         elif problem != _native.ABSENT:
             raise StorageError(f"{self.name}: cannot be read: {os.strerror(problem)}. Check its permissions.")
         raise Absent(lost=problem in _LOST)
 
-    def _objects(self, table: Table, positions: Array) -> Block:
+    def _objects(self, table: Table, positions: Array, room: int) -> Block:
         raise NotImplementedError
 
     def verify(self, tags: Array, pool: _native.Pool) -> None:
