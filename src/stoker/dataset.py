@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from stoker import _native
 from stoker.errors import PipelineError, whole_number
-from stoker.loader.loader import Loader, known_length, length_of, new_resources, new_scope, one_pass
+from stoker.loader.loader import Loader, known_length, length_of, new_resources, new_scope, one_pass, scope_for_filling
 from stoker.operators.arguments import checked_weights, executor_name, optional_count, seed_key
 from stoker.operators.bucket import Bucket, Measure
 from stoker.operators.buffered_shuffle import BufferedShuffle
@@ -41,7 +40,7 @@ from stoker.operators.padding import Padding
 from stoker.operators.seeded import seeded
 from stoker.operators.selection import Fraction, Sample, Urn, is_part, part_by_key, part_of
 from stoker.operators.window import Window
-from stoker.plan.node import Epochs, Node, Scope, count_upstream, rewritten
+from stoker.plan.node import Epochs, Node, count_upstream, rewritten
 from stoker.plan.passes import join_steps
 from stoker.plan.positions import chain_label
 from stoker.plan.stage import Apply
@@ -234,7 +233,8 @@ class Dataset:
             raise PipelineError(f"sample needs random access, but {obstacle}. Sample before that point.")
         key = _native.mix(seed_key(seed, count_upstream(self._node, lambda node: isinstance(node, Sample))), -3)
         node = Sample((self._node.indexed(),), Urn(chances, count, bool(replacement)), seed, key)
-        node.check()
+        if node.parent.measured() is not None:  # Else it is checked once a loader has filled the cache.
+            node.check()
         return Dataset(node)
 
     def split(
@@ -377,7 +377,7 @@ class Dataset:
         """
         from stoker.operators.cache.node import Cache
 
-        return Dataset(Cache.of(self._node, path, version, _scope_of_its_own))
+        return Dataset(Cache.of(self._node, path, version, scope_for_filling))
 
     def prefetch(self, buffer_size: int | None = None) -> Dataset:
         """Keeps `buffer_size` elements ready at this point. Without it, prefetching is automatic."""
@@ -491,7 +491,7 @@ class Dataset:
 
     def peek(self) -> Any:
         """The first element of epoch 0. It starts no thread and computes nothing more."""
-        for element in one_pass(rewritten(self._node, _uneven), _LOOKING, Epochs()):
+        for element in one_pass(rewritten(self._node, lambda node: node.peeked()), _LOOKING, Epochs()):
             return element
         raise PipelineError(f"{chain_label(self._node)} is empty, so there is nothing to peek at.")
 
@@ -505,19 +505,6 @@ class Dataset:
 
 class NoRandomAccess(PipelineError, TypeError):
     """A TypeError too, as Python raises for anything else that cannot be indexed."""
-
-
-def _uneven(node: Node) -> Node:
-    """One rank may peek alone, and must not wait for the others."""
-    return dataclasses.replace(node, even=None) if isinstance(node, Distribute) else node.peeked()
-
-
-def _scope_of_its_own(inline: bool) -> Scope:
-    """For a cache that must be filled outside a pass."""
-    scope = new_scope(new_resources(_LOOKING if inline else Settings()), 0)
-    scope.lifetime.on_stop(scope.resources.close)
-    scope.resources.consumer.begin_wait()  # The caller waits throughout, which is what makes the tuner widen.
-    return scope
 
 
 def _node_of(value: Any) -> Node | None:

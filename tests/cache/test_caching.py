@@ -249,6 +249,31 @@ def test_a_cache_in_memory_counts_against_the_budget(order, make, tmp_path):
     assert sum(1 for _ in order(rows.cache(tmp_path)).loader(memory="2MB")) == 4000
 
 
+@pytest.mark.parametrize(
+    ("then", "count"),
+    [(lambda ds: ds.sample([1] * 4000, 9), 9), (lambda ds: ds.distribute(0, 3, even="pad"), 1334)],
+    ids=["sample", "even"],
+)
+def test_a_stream_whose_length_is_needed_is_filled_with_the_settings_of_the_loader(then, count):
+    thread = Calls(lambda n: threading.get_ident())
+    threads = numbers("stream", 4000).map(thread).cache()
+    dataset = then(threads)
+    assert thread.taken() == []
+    assert list(dataset.loader(executor="inline")) == [threading.get_ident()] * count
+    with pytest.raises(stoker.BudgetError, match=r"cache\(\) in memory, which is not yet full"):
+        list(then(numbers("stream", 4000).map(kilobyte).cache()).loader(memory="2MB"))
+
+
+def test_a_sample_of_an_empty_cache_has_a_length_and_checks_its_weights_once_that_is_filled():
+    square = Calls()
+    for use in (list, lambda dataset: dataset[0]):
+        sampled = numbers("stream", 10).map(square).cache().sample([1] * 7, 3)
+        assert (len(sampled), square.taken()) == (3, [])
+        with pytest.raises(stoker.PipelineError, match="one weight for each of 10 elements, but has 7"):
+            use(sampled)
+        assert square.taken() == list(range(10))
+
+
 @pytest.fixture
 def reads(monkeypatch):
     """The number of values in each read of a store."""

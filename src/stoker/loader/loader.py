@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Self
 
 from stoker import _native
@@ -16,7 +17,7 @@ from stoker.loader.iterator import Pass, Progress
 from stoker.loader.versions import Versions
 from stoker.machine import limits, ranks
 from stoker.plan.explain import explain
-from stoker.plan.node import Epochs, Node, Scope, rewritten
+from stoker.plan.node import Epochs, Node, Scope
 from stoker.plan.passes import plan, split_between_ranks
 from stoker.plan.positions import chain_label
 from stoker.plan.signature import signature_of
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from stoker.diagnose.report import Report
 
 _LEAST_DEFAULT_BUDGET = 16_000_000
+# Those of the loader that this thread plans for. Planning asks nodes for their lengths, and passes no scope down.
+_planning: ContextVar[Settings] = ContextVar("planning")
 
 
 def default_budget(sharers: int = 1) -> int:
@@ -48,13 +51,31 @@ def new_scope(resources: Resources, epoch: int) -> Scope:
     return Scope(resources, Lifetime(), _lap_of(epoch), inline=resources.settings.executor == "inline")
 
 
+def scope_for_filling(inline: bool) -> Scope:
+    """For a cache that must be filled outside a pass."""
+    scope = new_scope(new_resources(Settings(executor="inline") if inline else _planning.get(Settings())), 0)
+    scope.lifetime.on_stop(scope.resources.close)
+    scope.resources.consumer.begin_wait()  # The caller waits throughout, which is what makes the tuner widen.
+    return scope
+
+
+@contextlib.contextmanager
+def _planning_with(settings: Settings) -> Iterator[None]:
+    token = _planning.set(settings)
+    try:
+        yield
+    finally:
+        _planning.reset(token)
+
+
 def one_pass(root: Node, settings: Settings, epochs: Epochs, *, looped: bool = False) -> Pass:
     """A pass with no loader, as a plain `for` loop makes. `epochs` gives its epoch, and counts it.
 
     `looped`: the loop is the user's, and so `stoker profile` reports on it.
     """
     resources, root = new_resources(settings), root.pinned()
-    planned = plan(root)
+    with _planning_with(settings):
+        planned = plan(root)
     if looped and profiling.current:
         history = profiling.current.loop(root, resources)
         history.follow(root, planned, resources)
@@ -132,7 +153,8 @@ class Loader:
     def _planned(self) -> Node:
         root = self._root.pinned()
         if self._plan is None or root is not self._root:
-            planned = plan(root, self._resources.settings.executor)
+            with _planning_with(self._resources.settings):
+                planned = plan(root, self._resources.settings.executor)
             self._identity = self._identity._replace(signature=signature_of(planned))
             self._root, self._plan = root, planned
             self._history.follow(root, planned, self._resources)
@@ -172,7 +194,8 @@ class Loader:
         A list of every rank's state can be from another world size: what they had left is then shared out.
         """
         root = self._planned()
-        self._move(saved.load(state, self._identity, root, _lap_of))
+        with _planning_with(self._resources.settings):
+            self._move(saved.load(state, self._identity, root, _lap_of))
 
     @property
     def skipped(self) -> list[Skipped]:
@@ -209,11 +232,8 @@ class Loader:
 
 
 def length_of(root: Node) -> int | None:
-    root = root.pinned()
-    measured = {node: node.measured() for node in root.walk()}
-    if None in measured.values():
-        return None
-    return split_between_ranks(rewritten(root, lambda node: measured.get(node) or node)).length()
+    measured = root.pinned().measured()
+    return None if measured is None else split_between_ranks(measured).length()
 
 
 def known_length(root: Node) -> int:

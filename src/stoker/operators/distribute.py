@@ -70,6 +70,10 @@ class Distribute(Node):
         node = self.over(self.parent.pinned())
         return node if found == self.found else dataclasses.replace(node, found=found)
 
+    def peeked(self) -> Node:
+        """One rank may peek alone, and must not wait for the others."""
+        return dataclasses.replace(self, even=None)
+
     def resolved(self) -> Node:
         return self.split
 

@@ -84,6 +84,9 @@ class Sample(Reorder):
     def length(self) -> int | None:
         return self.urn.count
 
+    def measured(self) -> Node | None:
+        return self
+
     @property
     def epochs(self) -> Epochs | None:
         return self.counter
@@ -100,6 +103,7 @@ class Sample(Reorder):
             raise PipelineError(f"sample needs one weight for each of {length} elements, but has {self.urn.size}.")
 
     def gather(self, tags: Array, context: Context) -> Chunk:
+        self.check()  # `dataset[i]` prepares nothing.
         places = tags[:, ORDINAL].copy()
         if self.urn.replacement:
             tags[:, ORDINAL] = self.urn.pick(_by_id(tags, self.key))

@@ -124,7 +124,8 @@ class Node:
 
     def measured(self) -> Node | None:
         """For `len`: this node with any length that is known by now, or None if asking for it would fill a cache."""
-        return self
+        parents = [known for parent in self.parents if (known := parent.measured())]
+        return self.over(*parents) if len(parents) == len(self.parents) else None
 
     def obstacle(self) -> str | None:
         """Why there is no random access, or None if there is."""
