@@ -37,8 +37,9 @@ from stoker.operators.inner import Open, Unbatch
 from stoker.operators.order import FullShuffle, Repeat, Slice
 from stoker.operators.pack import Documents, Pack
 from stoker.operators.padding import Padding
+from stoker.operators.sample import Sample, Urn
 from stoker.operators.seeded import seeded
-from stoker.operators.selection import Fraction, Sample, Urn, is_part, part_by_key, part_of
+from stoker.operators.split import Fraction, is_part, part_by_key, part_of
 from stoker.operators.window import Window
 from stoker.plan.node import Epochs, Node, count_upstream, rewritten
 from stoker.plan.passes import join_steps

@@ -6,9 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import numpy as np
-
 from stoker.errors import DataError, StokerError, WorkerError
+from stoker.machine import ranks, votes
 from stoker.runtime.ragged import Array
 
 T = TypeVar("T")
@@ -18,27 +17,18 @@ class Group:
     """Every rank must make the same calls in the same order."""
 
     def __init__(self, wanted: bool) -> None:
-        self._torch: Any = sys.modules.get("torch")
-        self._dist: Any = sys.modules.get("torch.distributed") if wanted else None
-        self.rank, self.size = self._place()
-
-    def _place(self) -> tuple[int, int]:
-        joined = self._dist and self._dist.is_available() and self._dist.is_initialized()
-        return (self._dist.get_rank(), self._dist.get_world_size()) if joined else (0, 1)
+        group = ranks.torch_group() if wanted else None
+        self.rank, self.size = (group.rank, group.world_size) if group else (0, 1)
 
     def sum(self, array: Array) -> None:
         """In place."""
         if self.size > 1:
-            on_host = any(name in str(self._dist.get_backend()) for name in ("gloo", "mpi"))
-            here = self._torch.from_numpy(array)
-            there = here if on_host else here.to(self._torch.accelerator.current_accelerator())
-            self._dist.all_reduce(there)
-            here.copy_(there)
+            votes.add_up(array)
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
-            self._dist.all_gather_object(values, value)
+            sys.modules["torch.distributed"].all_gather_object(values, value)
         return values
 
     def attempt(self, work: Callable[[], T]) -> T:
@@ -48,26 +38,14 @@ class Group:
         try:
             result = work()
         except Exception as error:
-            self._any_failed(True)
+            votes.any_failed(True, self.size)
             cause = self._first_failure(error)
             if isinstance(error, WorkerError):  # as when this rank's input stopped only because another's did
                 raise cause from error
             raise
-        if self._any_failed(False):
+        if votes.any_failed(False, self.size):
             raise self._first_failure(None)
         return result
-
-    def _any_failed(self, failed: bool) -> bool:
-        """A rank can fail while the others are in the vote of `distribute(even=)`, and collectives must match.
-
-        So this has that vote's shape, whose last count is of failures. It ends their vote, and goes round again until
-        they have come here too, which only this call's -1 in the first count can show.
-        """
-        while True:
-            counts = np.array([-1, 0, failed], np.int32)
-            self.sum(counts)
-            if counts[0] == -self.size:
-                return bool(counts[2])
 
     def _first_failure(self, error: Exception | None) -> StokerError:
         text = f"Rank {self.rank} failed with {type(error).__name__}: {error}"

@@ -14,8 +14,8 @@ from stoker.devices.steps import LANES, Collect, Compute, Copy, Prepare, Route
 from stoker.devices.tail import Tail
 from stoker.devices.trial import Choice, Verdict
 from stoker.errors import PipelineError
+from stoker.operators.agree import Agree
 from stoker.operators.element import Prefetch
-from stoker.operators.even import Agree
 from stoker.operators.order import Repeat, Slice
 from stoker.plan.node import Node, Scope
 from stoker.plan.passes import split_between_ranks
@@ -129,7 +129,7 @@ class ToDevice(Node):
         # The ranks agree on the consumer's thread, and the copies must not wait for that.
         feed = host.parent if isinstance(host, Agree) else host
         on_demand = None if self.device.threaded else f"{self.device.name} takes work from one thread at a time"
-        if any(node.inline for node in feed.walk()):
+        if feed.has_inline:
             on_demand = 'executor="inline" allows no read-ahead'
         stage = Transfer((feed,), steps, Overrides("threads", LANES, self.ahead), on_demand=on_demand)
         return HandOver((stage if feed is host else host.over(stage),), route, self)

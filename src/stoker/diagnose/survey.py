@@ -13,9 +13,9 @@ from stoker.diagnose.draws import may_draw
 from stoker.diagnose.model import TRAINER, Hold, Lane, Op, Role
 from stoker.formats.streams import FileSource, Scan
 from stoker.formats.whole_files import WholeFiles
+from stoker.operators.agree import Agree
 from stoker.operators.buffered_shuffle import BufferedShuffle
 from stoker.operators.element import Filter, Map, Prefetch
-from stoker.operators.even import Agree
 from stoker.operators.expand import Expand
 from stoker.operators.generator import FromGenerator
 from stoker.operators.group import Batch, Collate
@@ -59,7 +59,7 @@ class Survey:
     def __init__(self, plan: Node, resources: Resources) -> None:
         self.operators: list[Operator] = []
         self._resources, self._inline = resources, resources.settings.executor == "inline"
-        self.lanes = [Lane(hold=Hold.INLINE if self._inline or any(n.inline for n in plan.walk()) else Hold.NATURE)]
+        self.lanes = [Lane(hold=Hold.INLINE if self._inline or plan.has_inline else Hold.NATURE)]
         self._inner = list(resources.statistics.inner.values())
         self._visit(plan, _Place(TRAINER, "the trainer's thread"))
 

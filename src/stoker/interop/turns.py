@@ -7,8 +7,9 @@ import dataclasses
 import numpy as np
 
 from stoker.errors import PipelineError
+from stoker.operators.agree import Agree
 from stoker.operators.cache.node import Cache
-from stoker.operators.even import Agree, Even
+from stoker.operators.even import Even
 from stoker.operators.group import Batch
 from stoker.operators.order import Reorder, Slice
 from stoker.plan.node import Node, rewritten

@@ -1,4 +1,4 @@
-"""Finds this process's rank from its launcher, and lets the ranks vote."""
+"""Finds this process's rank from its launcher."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Local(NamedTuple):
 def find() -> Launch | None:
     """The innermost launcher wins: torchrun under Slurm starts several ranks in one of Slurm's tasks."""
     finders: Sequence[Callable[[], Launch | None]] = (
-        _torch,
+        torch_group,
         lambda: _variables("RANK", "WORLD_SIZE"),
         _jax,
         lambda: _variables("RANK_ID", "RANK_SIZE"),
@@ -153,23 +153,8 @@ def _jax() -> Launch | None:
     return Launch(jax.process_index(), jax.process_count(), "JAX") if jax.process_count() > 1 else None
 
 
-def _torch() -> Launch | None:
+def torch_group() -> Launch | None:
     group: Any = sys.modules.get("torch.distributed")
     if group is None or not group.is_available() or not group.is_initialized():
         return None
     return Launch(group.get_rank(), group.get_world_size(), "the torch process group")
-
-
-def can_vote(world_size: int) -> bool:
-    group = _torch()
-    return group is not None and group.world_size == world_size
-
-
-def vote(*claims: bool) -> list[bool]:
-    """For each claim, whether any rank makes it. Every rank must call this at the same point of its program."""
-    torch: Any = sys.modules["torch"]
-    on_host = any(name in str(torch.distributed.get_backend()) for name in ("gloo", "mpi"))
-    device = "cpu" if on_host else torch.accelerator.current_accelerator()
-    votes = torch.tensor(claims, dtype=torch.int32, device=device)
-    torch.distributed.all_reduce(votes)
-    return [count > 0 for count in votes.tolist()]

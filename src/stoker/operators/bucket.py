@@ -15,12 +15,12 @@ from stoker import _native
 from stoker.errors import DataError
 from stoker.operators.element import Map
 from stoker.operators.group import Collate, grouped
-from stoker.operators.holding import Holder, Later, reread
+from stoker.operators.holding import Holder, reread
 from stoker.operators.shelf import compact
 from stoker.plan.node import Node, Scope
 from stoker.plan.stage import Stage
 from stoker.runtime import numbers
-from stoker.runtime.chunk import Chunk, Failure, Rows, State, Trail
+from stoker.runtime.chunk import Chunk, Failure, Later, Rows, State, Trail
 from stoker.runtime.cursor import Cursor, Wanted
 from stoker.runtime.frozen import frozen
 from stoker.runtime.ragged import Array

@@ -1,4 +1,4 @@
-"""Operators that join datasets end to end or side by side."""
+"""Operators that join datasets end to end or side by side. `enumerate` is a zip with a count."""
 
 from __future__ import annotations
 
@@ -107,7 +107,7 @@ class _Stamping(Cursor):
         return chunk and self._node.stamped(chunk, self._number)
 
 
-def side_by_side(layout: nests.Layout, blocks: Sequence[Block], count: int) -> Block:
+def _nested(layout: nests.Layout, blocks: Sequence[Block], count: int) -> Block:
     """Puts each block's rows at one leaf of `layout`."""
     columns = [block for block in blocks if isinstance(block, Columns)]
     if len(columns) < len(blocks):
@@ -148,7 +148,7 @@ class Zip(Combine):
                 if not failure.counts and (row not in failures or failures[row].counts):
                     failures[row] = dataclasses.replace(failure, fatal=True)
                 failures.setdefault(row, failure)
-        block = side_by_side(self.layout, [chunk.block for chunk in chunks], len(chunks[0]))
+        block = _nested(self.layout, [chunk.block for chunk in chunks], len(chunks[0]))
         return Chunk(block, chunks[0].tags, failures)
 
     def gather(self, tags: Array, context: Context) -> Chunk:
@@ -200,7 +200,7 @@ class Enumerate(Combine):
         return self.parent.length()
 
     def numbered(self, chunk: Chunk, places: Array) -> Chunk:
-        chunk.block = side_by_side(_PAIR, [Columns(nests.Layout(), [places + self.start]), chunk.block], len(chunk))
+        chunk.block = _nested(_PAIR, [Columns(nests.Layout(), [places + self.start]), chunk.block], len(chunk))
         return chunk
 
     def gather(self, tags: Array, context: Context) -> Chunk:

@@ -12,6 +12,7 @@ import numpy as np
 from stoker import _native
 from stoker.operators.arguments import seed_key
 from stoker.operators.calling import Function, call_each, name_of, unpacking
+from stoker.operators.chance import words_by_id
 from stoker.plan.node import Epochs, Node, count_upstream, rewritten
 from stoker.plan.stage import Apply
 from stoker.plan.step import Overrides, Step, Work
@@ -72,8 +73,7 @@ class RandomMap(Map):
         return self.counter
 
     def apply(self, chunk: Chunk, context: Context) -> Chunk:
-        seeds = np.empty((len(chunk), 4), np.uint64)
-        _native.row_seeds(chunk.tags, self.key, seeds)
+        seeds = words_by_id(chunk.tags, self.key)
         return self.each(self.seeded_call(), chunk, context, list(zip(chunk.block.rows(), seeds, strict=True)))
 
     def seeded_call(self) -> Function:

@@ -1,22 +1,21 @@
-"""Gives every rank the same number of steps: from counts where they are known, and else by a vote at each step."""
+"""Gives every rank the same number of steps: from counts where they are known, and else through `Agree`."""
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from stoker import _native
-from stoker.errors import PipelineError, StateError, WorkerError
-from stoker.machine import ranks
+from stoker.errors import PipelineError, StateError
+from stoker.operators.agree import Agree
 from stoker.operators.group import Batch
 from stoker.operators.ignore import IgnoreErrors
 from stoker.operators.order import Repeat, Slice
-from stoker.plan.node import Hints, Node, Scope
-from stoker.plan.stage import Apply, Stage
+from stoker.plan.node import Hints, Node, Relay, Scope
+from stoker.plan.stage import Apply
 from stoker.runtime import nests
-from stoker.runtime.chunk import ENDLESS, PADDING, SPLIT, Chunk, Rows, State, Trail
+from stoker.runtime.chunk import ENDLESS, PADDING, SPLIT, Chunk, Later, Rows, State, Trail
 from stoker.runtime.cursor import Cursor, state_after
 from stoker.runtime.frozen import frozen
 from stoker.runtime.ragged import Array
@@ -71,7 +70,7 @@ def _steps(even: str, counts: Array) -> int:
 
 
 @frozen
-class Even(Node):
+class Even(Relay):
     """Cuts or pads to `steps` rows. With None, it pads for ever, and `Agree` ends the pass."""
 
     even: str
@@ -85,14 +84,6 @@ class Even(Node):
 
     def length(self) -> int | None:
         return self.steps
-
-    @property
-    def buffered(self) -> bool:
-        return self.parent.buffered
-
-    @property
-    def granule(self) -> int:
-        return self.parent.granule
 
     def hinted(self, hints: Hints) -> tuple[Node, Hints]:
         return self, Hints(hints.batch_size)
@@ -121,8 +112,8 @@ class _Evening(Cursor):
         self._emitted: int = state["emitted"]
         self._steps: int | None = state["steps"]
         self._source = scope.open(node.parent, state["input"])
-        self._input: Callable[[], State | None] = lambda: state["input"]
-        self._last: Callable[[], State | None] = lambda: state["last"]  # {"at": the state before that row}
+        self._input: Later = lambda: state["input"]
+        self._last: Later = lambda: state["last"]  # {"at": the state before that row}
         self._padding: Chunk | None = None
 
     def _next(self, most: int) -> Chunk | None:
@@ -182,74 +173,10 @@ def _copies(chunk: Chunk, row: int, count: int) -> Chunk:
     return copies
 
 
-def _real_states(
-    inner: Trail, marks: Array, good: Array, earlier: Callable[[], State | None]
-) -> Callable[[int], State]:
+def _real_states(inner: Trail, marks: Array, good: Array, earlier: Later) -> Callable[[int], State]:
     def states(rows: int) -> State:
         taken = good[good < rows]
         last = {"at": inner(int(marks[taken[-1]]))} if len(taken) else earlier()
         return {"input": state_after(inner, marks, rows), "last": last}
 
     return states
-
-
-@frozen
-class Agree(Node):
-    """Asks the other ranks before each element. It runs on the consumer's thread, where the order of its
-    collective calls and the trainer's is the same on every rank."""
-
-    even: str
-
-    def label(self) -> str:
-        return f"even={self.even!r}: agree with the other ranks at each step"
-
-    def signature(self, rows_pinned: bool) -> str | None:
-        return None
-
-    @property
-    def inline(self) -> bool:
-        return True
-
-    def lowered(self, batch_size: int) -> Node:
-        return dataclasses.replace(self, parents=(Stage(self.parents, ()),))
-
-    def open(self, scope: Scope, state: State | None) -> Cursor:
-        world = self.own_share().world
-        if world > 1 and not ranks.can_vote(world):
-            raise PipelineError(
-                f"even={self.even!r} needs each rank's count of elements, which is unknown for a stream or after "
-                f"a filter, or else a torch process group of {world} ranks to agree through, and there is none. "
-                "Call torch.distributed.init_process_group() first, or give the reader index= and drop the filter, "
-                "or use repeat() and a fixed number of steps."
-            )
-        scope = scope.child()
-        return _Agreeing(self.even, scope, scope.open(self.parent, state), ranks.vote if world > 1 else _alone)
-
-
-def _alone(*claims: bool) -> list[bool]:
-    return list(claims)
-
-
-class _Agreeing(Cursor):
-    def __init__(self, even: str, scope: Scope, source: Cursor, vote: Callable[..., list[bool]]) -> None:
-        self._even, self._scope, self._source, self._vote = even, scope, source, vote
-
-    def _next(self, most: int) -> Chunk | None:
-        try:
-            chunk = self._source.read(1)
-        except Exception:
-            self._vote(False, False, True)  # Or the others would wait for this rank for ever.
-            raise
-        failed = bool(chunk and chunk.failures)
-        real = chunk is not None and chunk.tags.item(0, SPLIT) != PADDING
-        any_real, any_empty, any_failed = self._vote(real, chunk is None, failed)
-        if failed:
-            return chunk
-        if any_failed:
-            raise WorkerError("The input of another rank has failed. Its own error says why.")
-        if any_real and not any_empty:
-            return chunk
-        if any_real and self._even == "pad":
-            raise WorkerError('even="pad" found no element to pad with on some rank. Check its filters and its data.')
-        self._scope.lifetime.stop()
-        return None

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from stoker import _native
-from stoker.operators.holding import Holder, Later, reread
+from stoker.operators.holding import Holder, reread
 from stoker.operators.inner import Inner
 from stoker.plan.node import Epochs, Hints, Node, Scope
 from stoker.runtime import numbers
-from stoker.runtime.chunk import ENDLESS, LAP, ORDINAL, SPLIT, SUB, Chunk, Rows, State, Trail, add_sub_index
+from stoker.runtime.chunk import ENDLESS, LAP, ORDINAL, SPLIT, SUB, Chunk, Later, Rows, State, Trail, add_sub_index
 from stoker.runtime.cursor import Cursor, Wanted, state_after
 from stoker.runtime.frozen import frozen
 from stoker.runtime.lane import After, Lane

@@ -15,13 +15,11 @@ import numpy as np
 from stoker import _native
 from stoker.plan.node import Node, Scope
 from stoker.runtime import numbers
-from stoker.runtime.chunk import DONE, MARK, Chunk, State, Trail
+from stoker.runtime.chunk import DONE, MARK, Chunk, Later, State, Trail
 from stoker.runtime.cursor import Cursor, Wanted
 from stoker.runtime.frozen import frozen
 from stoker.runtime.ragged import Array
 from stoker.runtime.shares import Dealt, Share, added
-
-Later = Callable[[], State | None]
 
 
 class _Piece(NamedTuple):

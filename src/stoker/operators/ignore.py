@@ -5,11 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-import numpy as np
-
 from stoker.plan.node import Hints, Node, Scope
-from stoker.runtime.chunk import PADDING, SPLIT, Chunk, State, Trail
-from stoker.runtime.cursor import Cursor, Wanted
+from stoker.runtime.chunk import PADDING, SPLIT, Chunk, State
+from stoker.runtime.cursor import Cursor, Wanted, counting_trail
 from stoker.runtime.frozen import frozen
 from stoker.runtime.shares import Dealt, Share, furthest, inputs_of
 
@@ -72,9 +70,5 @@ class _Ignoring(Cursor):
             self._errors += 1
             dropped.append(row)
         if self._limit is not None:
-            chunk.trail = _counting_trail(before, [chunk.mark(row) for row in dropped], chunk.trail)
+            chunk.trail = counting_trail("errors", before, [chunk.mark(row) for row in dropped], chunk.trail)
         return chunk.without(dropped)
-
-
-def _counting_trail(before: int, dropped: list[int], inner: Trail) -> Trail:
-    return lambda mark: {"errors": before + int(np.searchsorted(dropped, mark)), "input": inner(mark)}

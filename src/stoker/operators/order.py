@@ -11,8 +11,8 @@ import numpy as np
 from stoker import _native
 from stoker.errors import StateError
 from stoker.plan.node import Epochs, Hints, Node, Scope
-from stoker.runtime.chunk import ENDLESS, ORDINAL, Chunk, State, Trail
-from stoker.runtime.cursor import Chain, Cursor
+from stoker.runtime.chunk import ENDLESS, ORDINAL, Chunk, State
+from stoker.runtime.cursor import MOST_PASSED_OVER, Chain, Cursor, counting_trail
 from stoker.runtime.frozen import frozen
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context
@@ -159,7 +159,7 @@ class Slice(Reorder):
         if self.parent.gathers or self.stop is not None:
             return self.parent.gathers
         # Jumping over batches beats making them, but an inline function must see every element.
-        return self.parent.seekable and not any(node.inline for node in self.parent.walk())
+        return self.parent.seekable and not self.parent.has_inline
 
     def hinted(self, hints: Hints) -> tuple[Node, Hints]:
         return self, dataclasses.replace(hints, mix_seed=None) if (self.start, self.step) == (0, 1) else Hints()
@@ -199,7 +199,7 @@ class _Slicing(Cursor):
         node, seen = self._node, self._seen
         first = max(node.start, seen + (node.start - seen) % node.step)
         stop = min(first + (most - 1) * node.step + 1, ENDLESS if node.stop is None else node.stop)
-        chunk = self._source.read(min(stop - seen, max(most, _MOST_SKIPPED))) if first < stop else None
+        chunk = self._source.read(min(stop - seen, max(most, MOST_PASSED_OVER))) if first < stop else None
         if chunk is None:
             self._lifetime.stop()
             return None
@@ -208,15 +208,8 @@ class _Slicing(Cursor):
         return chunk.where(~counts | ((places >= first) & ((places - first) % node.step == 0)))
 
 
-_MOST_SKIPPED = 8192
-
-
 def count_rows(chunk: Chunk, seen: int) -> tuple[Array, Array]:
     """Which rows count, and the place of each in the stream. The count joins the chunk's trail."""
     counts = chunk.counting()
-    chunk.trail = _counting_trail(seen, chunk.marks()[counts], chunk.trail)
+    chunk.trail = counting_trail("seen", seen, chunk.marks()[counts], chunk.trail)
     return counts, seen - 1 + np.cumsum(counts)
-
-
-def _counting_trail(seen: int, counted: Array, inner: Trail) -> Trail:
-    return lambda mark: {"seen": seen + int(np.searchsorted(counted, mark)), "input": inner(mark)}

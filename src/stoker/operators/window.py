@@ -9,12 +9,10 @@ import numpy as np
 from stoker.operators.group import Batch, grouped
 from stoker.plan.node import Scope
 from stoker.runtime.chunk import ENDLESS, Chunk, State, Trail
-from stoker.runtime.cursor import Cursor, state_after
+from stoker.runtime.cursor import MOST_PASSED_OVER, Cursor, state_after
 from stoker.runtime.frozen import frozen
 from stoker.runtime.ragged import Array
 from stoker.runtime.shares import Dealt, Share, inputs_of
-
-_MOST_SKIPPED = 8192
 
 
 @frozen
@@ -53,7 +51,7 @@ class _Sliding(Cursor):
     def _next(self, most: int) -> Chunk | None:
         size, shift, source = self._size, self._shift, self._source
         while self._skip:
-            if (gap := source.read(min(self._skip, _MOST_SKIPPED))) is None:
+            if (gap := source.read(min(self._skip, MOST_PASSED_OVER))) is None:
                 return None
             if not gap.counting().all():
                 return self._damage(gap)

@@ -12,7 +12,7 @@ from stoker.plan.step import Overrides
 def send_to_cluster(node: Node, everything: bool) -> Node:
     """`everything`: the loader has asked for Ray, and not only some operator."""
     node = node.over(*(send_to_cluster(parent, everything) for parent in node.parents))
-    if not isinstance(node, Stage) or any(upstream.inline for upstream in node.walk()):
+    if not isinstance(node, Stage) or node.has_inline:
         return node
     given = node.overrides
     if given.executor == "ray" or (everything and not given.executor and (node.movable or _reads_files(node))):

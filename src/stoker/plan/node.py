@@ -60,7 +60,12 @@ class Scope:
 
     def on_demand(self, node: Node) -> bool:
         """Whether `node` must read no more than it is asked for."""
-        return self.inline or any(upstream.inline for upstream in node.walk())
+        return self.inline or node.has_inline
+
+    def prepare(self, root: Node) -> None:
+        """Prepares every node that `root` reads by position, from the sources on."""
+        for node in reversed(list(root.walk())):
+            node.prepare(self)
 
     def context(self) -> Context:
         resources = self.resources
@@ -175,6 +180,11 @@ class Node:
     def inline(self) -> bool:
         """It holds a function that must run in order, on the consumer's thread."""
         return False
+
+    @property
+    def has_inline(self) -> bool:
+        """It is `inline`, or something that it reads from is."""
+        return any(node.inline for node in self.walk())
 
     @property
     def python(self) -> bool:
@@ -341,6 +351,19 @@ class Node:
         owners = tags[:, SPLIT].copy()
         tags[:, SPLIT] = 0
         return gather_by(owners, tags, lambda rank, own: self.for_rank(Share(rank, world)).gather(own, context))
+
+
+@frozen
+class Relay(Node):
+    """It hands on the chunks of its input with next to no work, so they are as ready and as whole as they were."""
+
+    @property
+    def buffered(self) -> bool:
+        return self.parent.buffered
+
+    @property
+    def granule(self) -> int:
+        return self.parent.granule
 
 
 def rewritten(node: Node, rewrite: Callable[[Node], Node]) -> Node:

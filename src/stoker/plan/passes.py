@@ -101,7 +101,7 @@ def place(node: Node) -> Node:
     node = node.over(*map(place, node.parents))
     if not isinstance(node, Stage):
         return node
-    if any(upstream.inline for upstream in node.walk()):
+    if node.has_inline:
         return dataclasses.replace(node, on_demand='executor="inline" allows no read-ahead')
     if node.work is Work.TRIVIAL and node.overrides == Overrides() and node.parent.buffered:
         return dataclasses.replace(node, on_demand="its input is ready to use")
@@ -110,6 +110,6 @@ def place(node: Node) -> Node:
 
 def prefetch(root: Node) -> Node:
     """Makes sure that the consumer only collects what other threads have made."""
-    if root.buffered or any(node.inline for node in root.walk()):
+    if root.buffered or root.has_inline:
         return root
     return Stage((root,), ())

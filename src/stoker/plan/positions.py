@@ -62,7 +62,7 @@ class Gather(Step):
     def overrides(self) -> Overrides:
         """The most cautious of those of the functions inside."""
         inside = [node.step.overrides for node in self.subject.walk() if isinstance(node, Apply)]
-        if any(node.inline for node in self.subject.walk()):
+        if self.subject.has_inline:
             return Overrides("inline")
         calls = [given.parallel_calls for given in inside if given.parallel_calls]
         executors = {given.executor for given in inside}
@@ -150,8 +150,7 @@ class _Counter(Cursor):
         self._length: int | None = None
 
     def _prepare(self) -> int:
-        for node in reversed(list(self._node.subject.walk())):
-            node.prepare(self._scope)
+        self._scope.prepare(self._node.subject)
         if not self._left:
             return self._node.length() or 0
         self._lengths = self._node.lengths_for(self._remainder.first_world)

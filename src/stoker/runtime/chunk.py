@@ -34,6 +34,7 @@ DONE: State = {"done": True}  # the end of any cursor
 # Gives the state that resumes at a mark, for the marks of a chunk's rows and the one just after each.
 # It is called late and from any thread, so it may hold only values that never change, and no payload.
 Trail: TypeAlias = Callable[[int], State | None]
+Later: TypeAlias = Callable[[], State | None]  # one state, worked out only if it is wanted
 Index: TypeAlias = slice | Array
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,8 @@ from stoker import _native
 from stoker.runtime.chunk import Chunk, State, Trail
 from stoker.runtime.ragged import Array
 from stoker.runtime.statistics import Meter
+
+MOST_PASSED_OVER = 8192  # rows that are read at once only to be dropped
 
 
 class Cursor(ABC):
@@ -186,6 +188,11 @@ def _lanes_trail(first: int, lanes: list[tuple[int, Array, Trail]]) -> Trail:
         return {"next": mark, "lanes": states[turn:] + states[:turn]}
 
     return trail
+
+
+def counting_trail(field: str, before: int, counted: Sequence[int] | Array, inner: Trail) -> Trail:
+    """Wraps each state of `inner` with a count: `before`, and one for each of the `counted` marks that it is past."""
+    return lambda mark: {field: before + int(np.searchsorted(counted, mark)), "input": inner(mark)}
 
 
 def state_after(trail: Trail, marks: Array, rows: int) -> State | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeAlias
 
-from stoker.runtime.chunk import Chunk, Failure, Rows, State, new_tags
+from stoker.runtime.chunk import Chunk, Failure, Later, Rows, State, new_tags
 from stoker.runtime.cursor import Cursor, state_after
 
 # The state of a lane once it has given this many rows of some run of them.
@@ -21,7 +21,7 @@ class Lane:
     def __init__(self, cursor: Cursor, state: State | None) -> None:
         self._cursor: Cursor | None = cursor
         self._ready: Chunk | None = None
-        self.state: Callable[[], State | None] = lambda: state
+        self.state: Later = lambda: state
 
     def peek(self, most: int) -> Chunk | None:
         if self._ready is None and self._cursor is not None:

@@ -9,10 +9,9 @@ import numpy as np
 
 from stoker.runtime import numbers
 from stoker.runtime.chunk import DONE, ENDLESS, Chunk, State, Trail
-from stoker.runtime.cursor import Cursor
+from stoker.runtime.cursor import MOST_PASSED_OVER, Cursor
 from stoker.runtime.ragged import Array
 
-_MOST_PASSED_OVER = 8192
 _LONGER_THAN_ANY = 1 << 48
 _START: State = {"position": 0, "seen": 0, "left": [], "input": None}
 
@@ -134,9 +133,9 @@ class Striding(Cursor):
         self._source = open_input(state["input"])
 
     def _next(self, most: int) -> Chunk | None:
-        places = np.arange(self._position, self._position + min(most, _MOST_PASSED_OVER))
+        places = np.arange(self._position, self._position + min(most, MOST_PASSED_OVER))
         mine = self._remainder.select(places * self._share.world + self._share.rank)
-        chunk = self._source.read(min(int(mine[-1]) + 1 - self._seen, _MOST_PASSED_OVER))
+        chunk = self._source.read(min(int(mine[-1]) + 1 - self._seen, MOST_PASSED_OVER))
         if chunk is None:
             return None
         counts, marks = chunk.counting(), chunk.marks()

@@ -13,7 +13,7 @@ from stoker.formats.tfrecord.files import FRAME_BYTES, RecordFiles
 from stoker.formats.tfrecord.framing import bytes_left, open_frames
 from stoker.formats.tfrecord.index import RecordIndex
 from stoker.formats.tfrecord.parsing import Parser
-from stoker.plan.node import Node, Scope
+from stoker.plan.node import Node, Relay, Scope
 from stoker.plan.step import Step, Work
 from stoker.runtime.chunk import Chunk, State
 from stoker.runtime.cursor import Cursor, Wanted
@@ -86,7 +86,7 @@ class Parse(Step):
 
 
 @frozen
-class Verified(Node):
+class Verified(Relay):
     """Lets chunks pass up to the first with a row that was not where it was guessed to be, then starts again
     from that chunk with no more guesses. Nothing after it sees a wrong row, and files of equal records need no scan."""
 
@@ -99,16 +99,8 @@ class Verified(Node):
         return None
 
     @property
-    def buffered(self) -> bool:
-        return self.parent.buffered
-
-    @property
     def lets_steps_in(self) -> bool:
         return True
-
-    @property
-    def granule(self) -> int:
-        return self.parent.granule
 
     def open(self, scope: Scope, state: State | None) -> Cursor:
         return _Verifying(self.parent, scope, state)

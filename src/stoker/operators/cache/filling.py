@@ -81,8 +81,7 @@ def _fill_stream(contents: Contents, scope: Scope) -> None:
 def _fill_parts(contents: Contents, scope: Scope) -> None:
     """Rows that fail stay missing. Reading tries them again, and so reports each in its place."""
     store, node = contents.store, contents.by_position.node
-    for earlier in reversed(list(node.walk())):
-        earlier.prepare(scope)
+    scope.prepare(node)
     length = node.length() or 0
     store.finish(length)
     size = max(-(-length // _MOST_PARTS), _LEAST_PART_ROWS) if store.shared else max(length, 1)

@@ -112,7 +112,7 @@ class Cache(Node):
 
     @property
     def inline(self) -> bool:
-        return any(node.inline for node in self.contents.source.walk())
+        return self.contents.source.has_inline
 
     @property
     def reads_data(self) -> bool:
@@ -173,7 +173,7 @@ class Cache(Node):
         return reading.InOrder(self.contents, scope, state["position"] if state else 0, self.fills)
 
     def gather(self, tags: Array, context: Context) -> Chunk:
-        return reading.by_position(self.contents, tags, context, self.new_scope)
+        return reading.gather(self.contents, tags, context, self.new_scope)
 
 
 def _folder(path: Path) -> str | None:

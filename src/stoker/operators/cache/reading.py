@@ -46,8 +46,7 @@ class InOrder(Cursor):
         self._scope.lifetime.on_stop(store.settle)
         self._length = store.length
         if self._upstream.positional:
-            for node in reversed(list(self._upstream.node.walk())):
-                node.prepare(self._scope)
+            self._scope.prepare(self._upstream.node)
             self._length = self._upstream.node.length()
 
     def _next(self, most: int) -> Chunk | None:
@@ -112,8 +111,8 @@ def _no_rows() -> Chunk:
     return Chunk(Rows([]), np.empty((0, TAG_FIELDS), np.int64))
 
 
-def by_position(contents: Contents, tags: Array, context: Context, new_scope: NewScope) -> Chunk:
-    """It leaves rows unfinished if they are far larger than those by which the chunk was sized."""
+def gather(contents: Contents, tags: Array, context: Context, new_scope: NewScope) -> Chunk:
+    """Reads by position. It leaves rows unfinished if they are far larger than those by which the chunk was sized."""
     count = len(tags)
     while True:
         room = context.room if count > context.granule else 0

@@ -35,7 +35,7 @@ class Upstream:
         while first.row_by_row:
             first = first.parent
         # Its stages count through positions, so it can start anywhere, and a failure moves no other row.
-        self.positional = first.gathers and not any(node.inline for node in self.node.walk())
+        self.positional = first.gathers and not self.node.has_inline
 
     def __reduce__(self) -> tuple[type, tuple[Node]]:
         return Upstream, (self.written,)

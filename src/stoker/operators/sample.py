@@ -1,0 +1,94 @@
+"""`sample`: draws rows by their weights, with random access."""
+
+from __future__ import annotations
+
+import dataclasses
+import zlib
+
+import numpy as np
+
+from stoker import _native
+from stoker.errors import PipelineError
+from stoker.operators.chance import uniform_by_id, uniform_from
+from stoker.operators.order import Reorder
+from stoker.plan.node import Epochs, Node, Scope
+from stoker.runtime.chunk import LAP, ORDINAL, Chunk
+from stoker.runtime.frozen import frozen
+from stoker.runtime.ragged import Array
+from stoker.runtime.run import Context
+
+
+class Urn:
+    """Weights, with what drawing from them needs."""
+
+    def __init__(self, weights: Array, count: int, replacement: bool) -> None:
+        self.size, self.count, self.replacement = len(weights), count, replacement
+        self.checksum = zlib.crc32(weights.data)
+        self._weights = np.cumsum(weights) if replacement else weights
+        self._orders: dict[int, Array] = {}
+
+    def fingerprinted(self) -> object:
+        return self._weights, self.count, self.replacement
+
+    def pick(self, uniform: Array) -> Array:
+        return np.asarray(np.searchsorted(self._weights, uniform * self._weights[-1], "right"))
+
+    def order(self, key: int) -> Array:
+        """Draws without replacement: each row rings after a random time that is shorter for a larger weight."""
+        if (order := self._orders.get(key)) is None:
+            rows = np.flatnonzero(self._weights)
+            waits = -np.log1p(-uniform_from(np.random.PCG64(key % 2**64).random_raw(len(rows))))
+            with np.errstate(divide="ignore"):
+                times = np.log(waits) - np.log(self._weights[rows])
+            first = np.argpartition(times, self.count - 1)[: self.count]
+            order = rows[first[np.argsort(times[first])]]
+            self._orders = dict([*list(self._orders.items())[-1:], (key, order)])
+        return order
+
+
+@frozen
+class Sample(Reorder):
+    urn: Urn
+    seed: int
+    key: int
+    counter: Epochs = dataclasses.field(default_factory=Epochs)
+
+    def label(self) -> str:
+        urn = self.urn
+        return f"sample({urn.size} weights, {urn.count}, replacement={urn.replacement}, seed={self.seed})"
+
+    def signature(self, rows_pinned: bool) -> str | None:
+        return f"{self.label()}, weights {self.urn.checksum:08x}"
+
+    def length(self) -> int | None:
+        return self.urn.count
+
+    def measured(self) -> Node | None:
+        return self
+
+    @property
+    def epochs(self) -> Epochs | None:
+        return self.counter
+
+    @property
+    def gathers(self) -> bool:
+        return True
+
+    def prepare(self, scope: Scope) -> None:
+        self.check()
+
+    def check(self) -> None:
+        if (length := self.parent.length()) != self.urn.size:
+            raise PipelineError(f"sample needs one weight for each of {length} elements, but has {self.urn.size}.")
+
+    def gather(self, tags: Array, context: Context) -> Chunk:
+        self.check()  # `dataset[i]` prepares nothing.
+        places = tags[:, ORDINAL].copy()
+        if self.urn.replacement:
+            tags[:, ORDINAL] = self.urn.pick(uniform_by_id(tags, self.key))
+            _native.mix_laps(tags, self.key, places + 1)  # A row that is drawn twice is augmented twice.
+        else:
+            for lap in np.unique(tags[:, LAP]).tolist():
+                own = tags[:, LAP] == lap
+                tags[own, ORDINAL] = self.urn.order(_native.mix(self.key, lap))[places[own]]
+        return self.parent.gather(tags, context)
