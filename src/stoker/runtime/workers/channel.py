@@ -14,6 +14,8 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from stoker.machine import linux
+
 _HEADER = struct.Struct("<Q?")  # the number of buffers, and whether they are in shared memory
 _INLINE_BYTES = 64 << 10
 _KEPT_BYTES = 1 << 20
@@ -24,10 +26,8 @@ _TICK = struct.pack("ll", 0, 20_000)
 
 def new_shared_memory() -> int:
     """A descriptor, or -1 where there is none to be had."""
-    try:
-        return os.memfd_create("stoker")
-    except (AttributeError, OSError):
-        return -1
+    descriptor = linux.shared_memory("stoker")
+    return -1 if descriptor is None else descriptor
 
 
 class Channel:

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from stoker.machine import limits
+from stoker.machine import linux
 from stoker.runtime import nests, ragged
 from stoker.runtime.chunk import Chunk, Failure
 from stoker.runtime.workers import generators
@@ -150,7 +150,7 @@ class _ToWorker(Pickler):
     def _is_orphaned(self, mapped: ragged.Array) -> bool:
         """Its file has been replaced, so that its name leads to other data."""
         if self._orphans is None:
-            self._orphans = limits.maps_of_deleted_files()
+            self._orphans = linux.maps_of_deleted_files()
         return any(mapped.ctypes.data in addresses for addresses in self._orphans)
 
     def reducer_override(self, value: Any) -> Any:

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stoker.errors import WorkerError
-from stoker.machine import limits
+from stoker.machine import limits, linux
 from stoker.runtime.workers import filters
 from stoker.runtime.workers.channel import Channel, new_shared_memory
 from stoker.runtime.workers.worker import Order, Surroundings
@@ -54,7 +54,7 @@ def surroundings() -> Surroundings:
     with contextlib.suppress(OSError):
         folder = os.getcwd()
     path = [os.fspath(entry) for entry in sys.path]
-    return Surroundings(path, folder, environment, limits.affinity(), [*map(str, sys.argv)], filters.current())
+    return Surroundings(path, folder, environment, linux.affinity(), [*map(str, sys.argv)], filters.current())
 
 
 class Died(Exception):

@@ -17,7 +17,7 @@ from time import perf_counter, process_time
 from typing import Any, NamedTuple
 
 from stoker import _native
-from stoker.machine import limits
+from stoker.machine import limits, linux
 from stoker.runtime import registries, sampler
 from stoker.runtime.chunk import Chunk
 from stoker.runtime.lifetime import Lifetime
@@ -52,7 +52,7 @@ class Surroundings(NamedTuple):
         os.environ.update(self.environment)
         with contextlib.suppress(OSError):
             if self.cores:
-                os.sched_setaffinity(0, self.cores)
+                linux.bind_thread(self.cores)
         if self.folder:
             os.chdir(self.folder)
 

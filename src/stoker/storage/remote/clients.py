@@ -44,11 +44,3 @@ def connect(parts: Parts, options: Mapping[str, Any]) -> Store:
             _recent[:] = [*_recent[1 - _KEPT :], (settings, store)]
             return store
     raise fault.error(parts, "reached")
-
-
-def _unlock() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_unlock)

@@ -16,6 +16,7 @@ from typing import Any
 
 from stoker.errors import StorageError
 from stoker.extras import need
+from stoker.machine import linux
 
 _EXTENSION = "obstore._obstore"
 _lock = threading.Lock()
@@ -38,7 +39,7 @@ def obstore(purpose: str) -> Any:
         if _is_inherited:
             try:
                 _load_copy()
-            except (AttributeError, ImportError, OSError) as error:  # Only Linux has memfd_create.
+            except (ImportError, OSError) as error:
                 raise StorageError(
                     f"{purpose} does not work in a forked process here ({error}). Start it afresh, as with "
                     'DataLoader(multiprocessing_context="spawn"), or use no DataLoader workers.'
@@ -48,8 +49,10 @@ def obstore(purpose: str) -> Any:
 
 
 def _load_copy() -> None:
-    descriptor = os.memfd_create("obstore")  # It stays open, so that no later copy gets the same path.
-    path = f"/proc/self/fd/{descriptor}"
+    descriptor = linux.shared_memory("obstore")  # It stays open, so that no later copy gets the same path.
+    if descriptor is None:
+        raise OSError("this system has no files in memory")
+    path = linux.path_of(descriptor)
     shutil.copyfile(str(sys.modules[_EXTENSION].__file__), path)
     loader = importlib.machinery.ExtensionFileLoader(_EXTENSION, path)
     spec = importlib.machinery.ModuleSpec(_EXTENSION, loader, origin=path)
