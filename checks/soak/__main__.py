@@ -129,7 +129,7 @@ def main():
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     parser.add_argument("--cores", type=float, default=0.25, help="steps are slowed so as to use about this many")
-    parser.add_argument("--plant", choices=["loss", "leak"], help="a fault for the soak to find, to show that it can")
+    parser.add_argument("--plant", choices=["loss", "repeat", "leak"], help="a fault, to show that the soak finds it")
     given = parser.parse_args()
     if not s3.only_loopback_is_up():
         parser.error("run it under tests/loopback-only, which needs unshare and ip")

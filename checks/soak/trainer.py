@@ -28,7 +28,7 @@ class Ranks:
 
     def __init__(self, site, plant):
         self._site, self._plant = site, plant
-        self._loaders, self._passes, self._leaked = {}, {}, []
+        self._loaders, self._passes, self._earlier, self._leaked = {}, {}, {}, []
 
     def open(self, key, batch_size, states=None, endless=False):
         name, *share = key
@@ -61,11 +61,15 @@ class Ranks:
         return ids, batches > 0, None
 
     def state(self, key):
-        return self._loaders[key].state_dict()
+        state = self._loaders[key].state_dict()
+        if self._plant == "repeat":  # A checkpoint that is one behind.
+            state, self._earlier[key] = self._earlier.get(key, state), state
+        return state
 
     def close(self, key, politely):
         loader = self._loaders.pop(key)
         self._passes.pop(key, None)
+        self._earlier.pop(key, None)
         if politely:
             loader.close()
 
