@@ -147,6 +147,19 @@ def test_a_line_past_the_limit_is_passed_over_without_being_held(tmp_path):
     assert "line 2: it is longer than the limit of 64 MiB" in error
 
 
+def test_an_unclosed_quote_before_millions_of_lines_takes_little_memory(tmp_path):
+    path = save(tmp_path / "file", "n\n" + "1\n" * 100 + '"2\n' + "3\n" * 5_000_000)
+    rows(stoker.read_csv(path).take(1))  # It imports pyarrow.
+    tracemalloc.start()
+    try:
+        kept, (error,) = survivors(stoker.read_csv(path).take(103), executor="inline")
+        assert tracemalloc.get_traced_memory()[1] < 100e6
+    finally:
+        tracemalloc.stop()
+    assert kept[99:] == [{"n": 1}, {"n": 3}, {"n": 3}]
+    assert "line 102: a quoted cell is not closed" in error
+
+
 def test_an_error_in_a_function_names_the_line(tmp_path):
     path = save(tmp_path / "file", "n\n1\n\n0\n")
     with pytest.raises(ZeroDivisionError) as caught:

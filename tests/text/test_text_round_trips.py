@@ -104,6 +104,11 @@ def test_rows_with_any_quotes_are_those_of_the_csv_module_however_the_text_is_cu
         rest = frame(data[first.used_bytes :], syntax, True)
         assert framed(first, data) + framed(rest, data[first.used_bytes :]) == framed(whole, data), data
         assert [*first.faults, *(row + len(first.starts) for row in rest.faults)] == list(whole.faults), data
+        monkeypatch.setattr(framing, "_WINDOW_BYTES", rng.randrange(1, 12))
+        variant, final = syntax._replace(skips_blank=turn % 3 == 0), turn % 5 > 0
+        assert placed(framing.frame_in_parts(data, variant, final)) == placed([(data, frame(data, variant, final))]), (
+            data
+        )
         if not whole.faults:
             expected = csv.reader(io.StringIO(data.decode(), newline=""), skipinitialspace=padded)
             assert [syntax.cells(row.decode()) for row in framed(whole, data)] == [row or [""] for row in expected], (
@@ -111,6 +116,16 @@ def test_rows_with_any_quotes_are_those_of_the_csv_module_however_the_text_is_cu
             )
             compared += 1
     assert compared > 500
+
+
+def placed(parts):
+    """Each row with its line and its fault, and how much text they all take."""
+    found, size, lines = [], 0, 0
+    for text, frames in parts:
+        rows = zip(framed(frames, text), frames.lines + lines, strict=True)
+        found += [(*row, frames.faults.get(number)) for number, row in enumerate(rows)]
+        size, lines = size + frames.used_bytes, lines + frames.used_lines
+    return found, size, lines
 
 
 def outcomes(read, path, lines, spoiler, start="", **options):

@@ -11,7 +11,8 @@ import numpy as np
 from stoker.devices.steps import Copy
 from stoker.diagnose.draws import may_draw
 from stoker.diagnose.model import TRAINER, Hold, Lane, Op, Role
-from stoker.formats.streams import FileSource, Scan
+from stoker.formats.file_source import FileSource
+from stoker.formats.streams import Scan
 from stoker.formats.whole_files import WholeFiles
 from stoker.operators.agree import Agree
 from stoker.operators.buffered_shuffle import BufferedShuffle

@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import os
 import zlib
 
 from stoker.errors import StorageError
+from stoker.formats.file_source import OverFiles
 from stoker.operators.calling import failure_for
 from stoker.operators.in_memory import Table
-from stoker.plan.node import Node
 from stoker.plan.step import Place
 from stoker.runtime.chunk import ORDINAL, Chunk, Rows
 from stoker.runtime.frozen import frozen
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context
-from stoker.storage.files import Files
 
 _ROW_BYTES = 300  # beside the file
 
 
 @frozen
-class ImageFolder(Table):
-    files: Files
+class ImageFolder(OverFiles, Table):
     labels: Array
     classes: tuple[str, ...]
     root_length: int  # of the part that all the paths share
@@ -43,21 +40,9 @@ class ImageFolder(Table):
     def describe(self, split: int, ordinal: int) -> str:
         return Place.of(self.files.paths[ordinal], self.files.paths[ordinal])
 
-    @property
-    def reads_data(self) -> bool:
-        return True
-
-    @property
-    def reads_files(self) -> bool:
-        return True
-
-    def pinned(self) -> Node:
-        files = self.files.current()
-        return self if files is self.files else dataclasses.replace(self, files=files)
-
     def gather(self, tags: Array, context: Context) -> Chunk:
         files, numbers = self.files, tags[:, ORDINAL].tolist()
-        contents = files.during(context.lifetime).read_whole(numbers)
+        contents = files.during(context).read_whole(numbers)
         failures = {
             row: failure_for(error, "") for row, error in enumerate(contents) if isinstance(error, StorageError)
         }

@@ -6,83 +6,21 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import os
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from stoker.errors import StorageError
+from stoker.formats.file_source import FileSource
 from stoker.formats.splits import OpenRoute, Route, Splits
 from stoker.plan.node import Hints, Node, Scope
 from stoker.plan.stage import Stage
-from stoker.plan.step import Place, Step
+from stoker.plan.step import Step
 from stoker.runtime.chunk import State
 from stoker.runtime.cursor import Cursor
 from stoker.runtime.frozen import frozen
-from stoker.runtime.memory import format_size
 from stoker.runtime.shares import Dealt, Share
 from stoker.storage.compression import SIGNATURE_BYTES, identify
-from stoker.storage.files import Files
-from stoker.storage.urls import Url
-
-_SMALL_ROW_BYTES = 256 << 10  # A store sends so much in less time than it takes to answer.
-
-
-@frozen
-class FileSource(Node):
-    """A source over `files`, as they were when the pass began."""
-
-    files: Files
-    call: ClassVar[str]  # the public function, such as "read_csv"
-    row_name: ClassVar[str] = "row"
-
-    def label(self) -> str:
-        paths = self.files.paths
-        return f"{self.call}({os.path.basename(paths[0]) if len(paths) == 1 else f'{len(paths)} files'})"
-
-    def signature(self, rows_pinned: bool) -> str | None:
-        return f"{self.call}({', '.join([f'{len(self.files.paths)} files', self.files.fingerprint(), *self.terms()])})"
-
-    def terms(self) -> list[str]:
-        """What a saved state must agree with, beside the files: the options that decide which rows come."""
-        return []
-
-    def describe(self, split: int, ordinal: int) -> str:
-        path = self.files.paths[split]
-        return Place.of(f"{self.row_name} {ordinal} of {path}", path, record=ordinal)
-
-    @property
-    def reads_data(self) -> bool:
-        return True
-
-    @property
-    def reads_files(self) -> bool:
-        return True
-
-    @property
-    def objects(self) -> Sequence[Url]:
-        return [path for path in self.files.paths if isinstance(path, Url)]
-
-    def row_bytes(self) -> int:
-        """About what one row takes in the first file, where it has random access."""
-        raise NotImplementedError
-
-    def shuffle_cost(self) -> str | None:
-        if not (url := self.files.url(0)) or url.access.cache or not 0 < (size := self.row_bytes()) < _SMALL_ROW_BYTES:
-            return None
-        count = sum(version.size for version in self.files.versions) // size
-        return (
-            f"A full shuffle of {self.label()} sends a request for each {self.row_name} of about {format_size(size)}: "
-            f"some {count:,} in an epoch, which is slow and may be billed. Pass buffer_size=, as in shuffle(10_000), "
-            "to stream the files in random order through a buffer, or pass local_cache= to the reader."
-        )
-
-    def pinned(self) -> Node:
-        files = self.files.current()
-        return self if files is self.files else dataclasses.replace(self, files=files)
-
-    def unordered(self) -> Node:
-        return dataclasses.replace(self, files=self.files.in_name_order)
 
 
 @frozen

@@ -91,7 +91,7 @@ class WholeFiles(Table):
 
     def gather(self, tags: Array, context: Context) -> Chunk:
         chunk = Chunk(Integers(nests.Layout(), [tags[:, ORDINAL]]), tags)
-        columns = [files.during(context.lifetime) for files in self.columns]
+        columns = [files.during(context) for files in self.columns]
         return call_each(functools.partial(self._element, columns), chunk, self.label(), self.turnstile, context)
 
     def _element(self, columns: list[Files], number: int) -> Any:

@@ -70,7 +70,8 @@ class Scope:
     def context(self) -> Context:
         resources = self.resources
         unguarded = resources.settings.executor == "threads"
-        return Context(resources.ledger.pool, resources.statistics, self.lifetime, unguarded, self.inline)
+        ledger = resources.ledger
+        return Context(ledger.pool, resources.statistics, self.lifetime, unguarded, self.inline, ledger=ledger)
 
 
 @frozen

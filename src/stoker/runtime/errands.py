@@ -13,7 +13,7 @@ from stoker.runtime.lifetime import Lifetime
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_POLL_SECONDS = 0.05
+POLL_SECONDS = 0.05  # between the checks of a wait
 
 
 class _Watch(threading.local):
@@ -63,7 +63,7 @@ def side_by_side(work: Callable[[Item], Result], items: Sequence[Item], threads:
                 check()
                 lifetime.check()
                 with contextlib.suppress(queue.Empty):
-                    place, result, error = finished.get(timeout=_POLL_SECONDS)
+                    place, result, error = finished.get(timeout=POLL_SECONDS)
                     outcomes[place] = result, error
             result, error = outcomes.pop(number)
             if error:

@@ -91,6 +91,7 @@ class Context:
     patience: float = 0.05
     granule: int = 1  # A step that makes columns stops only at a multiple of this, so that each batch is made whole.
     refusal: BaseException | None = None  # if set, no function of the user's is called, and its rows fail with this
+    ledger: Ledger | None = None  # A worker has none.
 
     def divided(self, most_bytes: int | None, patience: float, granule: int = 1) -> Context:
         twin = object.__new__(Context)  # Once for each chunk, where `dataclasses.replace` would show.

@@ -19,6 +19,7 @@ from stoker.storage.paths import absolute
 from stoker.storage.urls import Url
 
 if TYPE_CHECKING:
+    from stoker.runtime.run import Context
     from stoker.storage.remote.fetching import Fetcher
 
 Result = TypeVar("Result")
@@ -114,7 +115,7 @@ class Files:
     def fetcher(self) -> Fetcher:
         from stoker.storage.remote.fetching import Fetcher
 
-        return Fetcher(glances=True)
+        return Fetcher()
 
     def via(self, fetcher: Fetcher) -> Self:
         """A twin that shares all that these have learnt, and reads its objects through `fetcher`."""
@@ -122,13 +123,13 @@ class Files:
         vars(twin).update(vars(self), fetcher=fetcher)
         return twin
 
-    def during(self, lifetime: Lifetime) -> Self:
-        """For a task, whose waits for the network end with its pass."""
+    def during(self, context: Context) -> Self:
+        """For a task, whose requests end with its pass and keep to its memory budget."""
         if not self.remote:
             return self
         from stoker.storage.remote.fetching import Fetcher
 
-        return self.via(Fetcher(lifetime.check))
+        return self.via(Fetcher(context.lifetime, context.ledger))
 
     @contextlib.contextmanager
     def streaming(self, number: int, budget: int = 128 << 20) -> Iterator[Self]:

@@ -96,7 +96,7 @@ class Hdf5Files(ArrayFiles):
 
     def rows(self, number: int, tags: Array, context: Context) -> Chunk:
         rows, failures, leaves = tags[:, ORDINAL].copy(), dict[int, Failure](), []
-        with self.during(context.lifetime).opened(number) as opened:
+        with self.during(context).opened(number) as opened:
             for form in self.contents[number].form:
                 if isinstance(form, Flat):
                     leaves.append(copy_rows(self, number, form, rows, context))

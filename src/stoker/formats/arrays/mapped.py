@@ -30,7 +30,7 @@ def copy_rows(files: ArrayFiles, number: int, flat: Flat, rows: Array, context: 
     if files.url(number):
         from stoker.formats.arrays.fetching import fetch_rows
 
-        return usable(fetch_rows(files.during(context.lifetime), number, flat, rows, context.pool))
+        return usable(fetch_rows(files.during(context), number, flat, rows, context.pool))
     # Checked each time, since touching a page that a file has lost would kill the process.
     path, kept = files.local(number), files.kept
     array = kept.mapped((number, flat), lambda: _map(path, flat)) if kept else _map(path, flat)

@@ -10,7 +10,7 @@ import numpy as np
 
 from stoker.errors import DataError, StorageError
 from stoker.formats.arrays.kept import Kept
-from stoker.formats.streams import FileSource
+from stoker.formats.file_source import FileSource
 from stoker.plan.node import Scope
 from stoker.runtime import ragged
 from stoker.runtime.chunk import ORDINAL, SPLIT, Chunk, Failure, Rows, gather_by

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from stoker.runtime.ragged import Array, RaggedArray, offsets_of, trusted
 
 LINE_BYTES = 64 << 20
 QUOTED_BYTES = 16 << 20  # of a row that spans lines; an unclosed quote makes the reader look this far ahead
+_WINDOW_BYTES = 512 << 10
+_BROKEN, _UNFINISHED = -1, -2
 _LF, _CR, _QUOTE = b'\n\r"'
 
 BAD_QUOTE = (
@@ -49,7 +52,7 @@ class Frames(NamedTuple):
     used_bytes: int
     used_lines: int
 
-    def packed(self, data: bytes) -> RaggedArray:
+    def packed(self, data: bytes | memoryview) -> RaggedArray:
         """The bytes of each of its rows, of which it has some, and then one line feed."""
         starts, stops, codes = self.starts, self.stops, np.frombuffer(data, np.uint8)
         offsets, gaps = offsets_of(stops + 1 - starts), np.append(starts[1:] - stops[:-1] - 1, 0)
@@ -89,6 +92,44 @@ def unpacked(rows: RaggedArray) -> list[bytes]:
     data = np.asarray(rows.values).tobytes()
     lines = data.split(b"\n", len(rows))
     return [data[start : stop - 1] for start, stop in pairwise(rows.offsets.tolist())] if lines.pop() else lines
+
+
+def frame_in_parts(data: bytes, syntax: Syntax, final: bool) -> Iterator[tuple[memoryview, Frames]]:
+    """Parts of the text in turn, each with its rows. `frame` takes some 100 bytes for each line that it is given."""
+    start, is_last = 0, False
+    while not is_last:
+        is_last = start + _WINDOW_BYTES >= len(data)
+        found = frame(data[start : start + _WINDOW_BYTES], syntax, final and is_last)
+        if not found.used_bytes:
+            if is_last or (row := _long_row(data, start, syntax, final)) is None:
+                return
+            found = row
+        yield memoryview(data)[start:], found
+        start += found.used_bytes
+
+
+def _long_row(data: bytes, start: int, syntax: Syntax, final: bool) -> Frames | None:
+    """The one row at `start`, if it is whole, with no array over its lines."""
+    whole = len(data) if final else 1 + max(data.rfind(b"\n", start), data.rfind(b"\r", start, -1))
+    if whole <= start:
+        return None
+    stop = data.find(b"\n", start, whole) % (whole + 1)  # `whole` in place of -1
+    stop = data.find(b"\r", start, stop) % (stop + 1)
+    faults = {}
+    if syntax.quoted and data.find(b'"', start, stop) >= 0:
+        end = _end_of_row(_patterns(syntax), data, start, stop, whole, final)
+        if end == _UNFINISHED:
+            return None
+        stop, faults = (stop, {0: BAD_QUOTE}) if end == _BROKEN else (end, {})
+    if stop - start > LINE_BYTES:
+        faults = {0: TOO_LONG}
+    feeds, returns, pairs = (data.count(mark, start, stop) for mark in (b"\n", b"\r", b"\r\n"))
+    after = min(stop + 1 + data.startswith(b"\r\n", stop), whole)
+    count = not (syntax.skips_blank and _patterns(syntax).blank.fullmatch(data, start, stop))
+    zeros = np.zeros(int(count), np.int64)
+    return Frames(
+        zeros, zeros + stop - start, zeros, faults if count else {}, after - start, 1 + feeds + returns - pairs
+    )
 
 
 def frame(data: bytes, syntax: Syntax, final: bool) -> Frames:
@@ -155,18 +196,27 @@ def _by_grammar(data: bytes, edges: Array, stops: Array, syntax: Syntax, final: 
     while line < len(ends):
         start = starts[line]
         if data.find(b'"', start, ends[line]) >= 0:
-            limit = max(start + QUOTED_BYTES, ends[line])
-            row = patterns.row.match(data, start, min(limit + 1, starts[-1]))
-            if row and row.end() <= limit:
-                while ends[line] < row.end():
-                    line += 1
-            elif not final and starts[-1] <= limit and patterns.unfinished_row.match(data, start, starts[-1]):
+            end = _end_of_row(patterns, data, start, ends[line], starts[-1], final)
+            if end == _UNFINISHED:
                 break
-            else:
+            if end == _BROKEN:
                 broken.append(line)
+            while ends[line] < end:
+                line += 1
         lasts.append(line)
         line += 1
     return np.array(lasts, np.int64), broken
+
+
+def _end_of_row(patterns: _Patterns, data: bytes, start: int, stop: int, whole: int, final: bool) -> int:
+    """For a row with a quote in its first line, which ends at `stop`. The text has whole lines up to `whole`."""
+    limit = max(start + QUOTED_BYTES, stop)
+    row = patterns.row.match(data, start, min(limit + 1, whole))
+    if row and row.end() <= limit:
+        return row.end()
+    if not final and whole <= limit and patterns.unfinished_row.match(data, start, whole):
+        return _UNFINISHED
+    return _BROKEN
 
 
 def _blank_rows(data: bytes, codes: Array, starts: Array, stops: Array, syntax: Syntax) -> Array:

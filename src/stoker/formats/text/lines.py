@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stoker.errors import DataError, StokerError
-from stoker.formats.text.framing import LINE_BYTES, QUOTED_BYTES, TOO_LONG, Syntax, frame, unpacked
+from stoker.formats.text.framing import LINE_BYTES, QUOTED_BYTES, TOO_LONG, Syntax, frame_in_parts, unpacked
 from stoker.formats.text.stream import PIECE_BYTES, Place, TextStream
 from stoker.plan.node import Scope
 from stoker.runtime import ragged
@@ -138,13 +138,16 @@ def stretches(
         del parts
         if at.offset == 0 and data.startswith(codecs.BOM_UTF8):
             data, at = data[3:], at._replace(offset=3)
-        found = frame(data, syntax, final)
-        after = Place(at.offset + found.used_bytes, at.line + found.used_lines, at.encoding)
-        if len(found.starts):
-            lines = found.lines + at.line
-            failures = {row: Failure(line_error(path, lines.item(row), why)) for row, why in found.faults.items()}
-            yield Stretch(found.packed(data), found.starts + at.offset, lines, failures, after)
-        data, at = data[found.used_bytes :], after
+        first = at.offset
+        for text, found in frame_in_parts(data, syntax, final):
+            after = Place(at.offset + found.used_bytes, at.line + found.used_lines, at.encoding)
+            if len(found.starts):
+                lines = found.lines + at.line
+                failures = {row: Failure(line_error(path, lines.item(row), why)) for row, why in found.faults.items()}
+                yield Stretch(found.packed(text), found.starts + at.offset, lines, failures, after)
+            at = after
+            text.release()  # Or it would keep all of `data`.
+        data = data[at.offset - first :]
         if len(data) > LINE_BYTES + 1 and not damage:
             size, data, damage = _pass_line(data, pieces, check)
             after = Place(at.offset + size, at.line + 1, stream.encoding)

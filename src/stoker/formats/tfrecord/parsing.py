@@ -49,7 +49,7 @@ class Parser:
         if files.remote:
             from stoker.formats.tfrecord.fetching import fetched
 
-            chunk = fetched(files.during(context.lifetime), chunk)
+            chunk = fetched(files.during(context), chunk)
         spans = chunk.block
         assert isinstance(spans, Spans)
         buffers, found = _native.decode(

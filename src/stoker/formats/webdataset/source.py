@@ -59,7 +59,7 @@ class WebDataset(IndexableStream):
         return (Decode(self),)
 
     def gather(self, tags: Array, context: Context) -> Chunk:
-        index, files = self.files.index(), self.files.during(context.lifetime)
+        index, files = self.files.index(), self.files.during(context)
 
         def element(row: tuple[tuple[int, int, int], int]) -> dict[str, Any]:
             sample = index.sample(files, *row[0], context.lifetime.check)

@@ -8,17 +8,17 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future
 from time import perf_counter
 
 import numpy as np
 
-from stoker.runtime import errands, statistics
+from stoker.runtime import statistics
 from stoker.runtime.lifetime import Lifetime
 from stoker.runtime.memory import Ledger
 from stoker.runtime.ragged import Array
 from stoker.storage.remote import loop
-from stoker.storage.remote.fetching import BLOCK_BYTES, Fetcher, Job, Range
+from stoker.storage.remote.fetching import BLOCK_BYTES, Fetcher, Job, Range, Room
 from stoker.storage.remote.width import Width
 from stoker.storage.urls import Url
 
@@ -27,7 +27,6 @@ _LEAST_PIECE_BYTES = 128 << 10
 _MOST_BYTES = 256 << 20
 _MOST_PIECES = 64
 _FIRST_PIECES = 4
-_POLL_SECONDS = 0.05
 _KEPT_BEHIND_BYTES = 256 << 10  # A parser may look at the start of a file, and then begin again.
 
 
@@ -43,9 +42,9 @@ class _Piece:
     width: int = 0  # at which it was sent
     seconds: float = 0.0  # that it took
 
-    async def fetch(self, job: Job) -> list[Array]:
+    async def fetch(self, job: Job, room: Room) -> list[Array]:
         began = perf_counter()
-        data = await job.run()
+        data = await job.run(room)
         self.seconds = perf_counter() - began
         return data
 
@@ -56,6 +55,8 @@ class ReadAhead(Fetcher):
     Each range is read from start to end, and those of a split side by side, as the columns of a table are.
     Any other read is right too, but waits. It is used by one thread at a time.
     """
+
+    _lifetime: Lifetime
 
     def __init__(
         self,
@@ -69,8 +70,8 @@ class ReadAhead(Fetcher):
     ) -> None:
         """With `eager`, it starts with several requests. Without, a glance at the first row stays cheap.
         Past `most_bytes`, it fetches only what is asked for."""
-        super().__init__(lifetime.check)
-        self._plans, self._lifetime, self._account = plans, lifetime, ledger.account(lifetime)
+        super().__init__(lifetime, ledger)
+        self._plans, self._account = plans, ledger.account(lifetime)
         self._room = min(ledger.budget // 4, _MOST_BYTES) // lanes
         self._width, self._eager = Width(_FIRST_PIECES, max(_MOST_PIECES // lanes, 2)), eager
         self._splits: deque[list[_Piece]] = deque([[]])  # from the present one on, each by its offsets
@@ -142,37 +143,38 @@ class ReadAhead(Fetcher):
         assert piece.future
         piece.asked, began, waits = True, perf_counter(), not piece.future.done()
         self._send_ahead()
-        while not piece.future.done():  # Those that overtake it make room for others.
-            self._check()
-            errands.check()
-            wait([piece.future, *self._flying], _POLL_SECONDS, FIRST_COMPLETED)
+        with self._interruptible():  # Those that overtake it make room for others.
+            piece.data = loop.wait(piece.future, self._send_ahead)[0]
+        if waits:
             self._send_ahead()
-        piece.data, self._eager = loop.wait(piece.future, self._check)[0], True
+        self._eager = True
         self._width.observe(piece.width, len(piece.data), piece.seconds, waited=waits)
         self._waited(perf_counter() - began, len(piece.data), 1)
 
-    def _send_ahead(self) -> None:
+    def _send_ahead(self) -> set[Future[list[Array]]]:
+        """Gives the requests that are under way."""
         self._flying = {future for future in self._flying if not future.done()}
         width = self._width.requests * self._eager
         while len(self._flying) < width and self._ahead < 2 * width and self._allowance > 0:
             if not self._planned and not self._plan():
-                return
+                break
             if self._planned and not self._planned[0].asked:
                 if not self._send(self._planned[0], needed=False):
-                    return
+                    break
                 self._ahead += 1
             if self._planned:
                 self._planned.popleft()
+        return self._flying
 
     def _send(self, piece: _Piece, *, needed: bool) -> bool:
         """The reader is always served one piece, so that no budget can stop it."""
-        self._check()
+        self._lifetime.check()
         size = piece.stop - piece.start
         if needed and not any(held.asked for held in self._held):
             self._account.adjust(size)
         elif (not needed and self._account.held + size > self._room) or not self._account.grant(size):
             return False
-        piece.future = loop.submit(piece.fetch(Job.in_block(piece.url, piece.start, piece.stop)))
+        piece.future = loop.submit(piece.fetch(Job.in_block(piece.url, piece.start, piece.stop), self._room_for))
         piece.width = self._width.requests
         self._flying.add(piece.future)
         self._held.add(piece)

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from time import monotonic, perf_counter
 from typing import NamedTuple
 
 import numpy as np
 
 from stoker.errors import StorageError
-from stoker.runtime import statistics
+from stoker.runtime import errands, statistics
+from stoker.runtime.lifetime import Lifetime
+from stoker.runtime.memory import Ledger
 from stoker.runtime.ragged import Array
 from stoker.storage.remote import loop
 from stoker.storage.remote.copies import Claim, Copies
@@ -21,7 +24,10 @@ BLOCK_BYTES = 8 << 20  # The local cache copies whole blocks, and no request is 
 _AROUND_BYTES = 128 << 10
 _GAP_BYTES = 512  # Reading past so much costs less than the headers of another request.
 _GAP_SHARE = 20  # So does a twentieth of the bytes beside it. More would make ranks fetch one another's rows.
-_POLL_SECONDS, _PATIENCE_SECONDS = 0.01, 30.0  # for another process that is fetching the same block
+_LOOK_SECONDS, _PATIENCE_SECONDS = 0.01, 30.0  # for another process that is fetching the same block
+_COPIES_AT_ONCE = 8  # for one task, since each takes a whole block of memory for what may be a few bytes
+
+Room = Callable[[int], contextlib.AbstractAsyncContextManager[None]]  # holds so many bytes of the memory budget
 
 
 class Range(NamedTuple):
@@ -48,19 +54,19 @@ class Job:
         within = [(start - self.start, stop - self.start) for start, stop in self.wanted]
         return self._copies.read(self._path, self.stop - self.start, within) if self._copies else None
 
-    async def run(self) -> list[Array]:
+    async def run(self, room: Room) -> list[Array]:
         deadline = monotonic() + _PATIENCE_SECONDS
+        unwanted = self.stop - self.start - sum(stop - start for start, stop in self.wanted)
         while self._copies and monotonic() < deadline:
             if found := await asyncio.to_thread(self.copied):
                 return found
             try:
-                claim = self._copies.claim(self._path, self.stop - self.start)
+                async with room(unwanted):  # Before the claim, for which other processes would wait.
+                    if claim := self._copies.claim(self._path, self.stop - self.start):
+                        return await self._copy(claim)
+                break
             except BlockingIOError:
-                await asyncio.sleep(_POLL_SECONDS)
-                continue
-            if claim:
-                return await self._copy(claim)
-            break
+                await asyncio.sleep(_LOOK_SECONDS)
         if len(self.wanted) == 1:
             return [await self._store.get(self.url, *self.wanted[0])]
         return loop.raising(await loop.each(self.wanted, lambda wanted: self._store.get(self.url, *wanted)))
@@ -77,10 +83,13 @@ class Job:
 
 
 class Fetcher:
-    """Reads and waits. Of a glance, as at a header, the local cache copies those bytes and not their whole block."""
+    """Reads and waits, for as long as `lifetime` lasts.
 
-    def __init__(self, check: loop.Check = lambda: None, *, glances: bool = False) -> None:
-        self._check, self._glances = check, glances
+    With none, its reads are glances, as at a header: the local cache copies those bytes and not their whole block.
+    """
+
+    def __init__(self, lifetime: Lifetime | None = None, ledger: Ledger | None = None) -> None:
+        self._lifetime, self._ledger = lifetime, ledger
 
     def read(self, url: Url, start: int, stop: int) -> Array:
         return loop.raising(self.read_many([Range(url, start, stop)]))[0]
@@ -95,13 +104,34 @@ class Fetcher:
         jobs, places = self._jobs(ranges)
         results: list[list[Array] | StorageError | None] = [job.copied() for job in jobs]
         if missing := [number for number, found in enumerate(results) if found is None]:
-            # A copy takes a whole block of memory for what may be a few bytes.
-            at_once = 8 if ranges[0].url.access.cache and not self._glances else loop.MOST_REQUESTS
-            fetched = loop.wait(loop.submit(loop.each([jobs[n] for n in missing], Job.run, at_once)), self._check)
+            at_once = _COPIES_AT_ONCE if self._copies_blocks(ranges[0].url) else loop.MOST_REQUESTS
+            with self._interruptible():
+                fetched = loop.wait(loop.submit(loop.each(missing, lambda n: jobs[n].run(self._room_for), at_once)))
             for number, found in zip(missing, fetched, strict=True):
                 results[number] = found
             self._waited(perf_counter() - began, sum(stop - start for _, start, stop in ranges), len(missing))
         return [_joined([_part(results[job], place) for job, place in own]) for own in places]
+
+    def _copies_blocks(self, url: Url) -> bool:
+        return url.access.cache is not None and self._lifetime is not None
+
+    def _interruptible(self) -> contextlib.AbstractContextManager[None]:
+        return errands.interruptible(self._lifetime.check) if self._lifetime else contextlib.nullcontext()
+
+    @contextlib.asynccontextmanager
+    async def _room_for(self, size: int) -> AsyncIterator[None]:
+        """For the part of a block that only passes through, on its way to the local cache."""
+        if size <= 0 or self._ledger is None:
+            yield
+            return
+        passage = Lifetime(self._lifetime)
+        try:
+            account = self._ledger.account(passage)
+            async with contextlib.nullcontext() if account.grant(size) else loop.spare():
+                account.adjust(size - account.held)
+                yield
+        finally:
+            passage.stop()
 
     def _waited(self, seconds: float, size: int, requests: int) -> None:
         statistics.waited_for_storage(seconds, size, requests)
@@ -113,7 +143,7 @@ class Fetcher:
         by_block: dict[tuple[int, int], int] = {}
         for url, start, stop in ranges:
             places.append([])
-            whole_blocks = url.access.cache is not None and not self._glances
+            whole_blocks = self._copies_blocks(url)
             for first in range(start - start % BLOCK_BYTES if whole_blocks else start, stop, BLOCK_BYTES):
                 wanted, number = (max(first, start), min(first + BLOCK_BYTES, stop)), len(jobs)
                 if not whole_blocks:

@@ -7,7 +7,7 @@ import atexit
 import concurrent.futures
 import os
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -16,11 +16,9 @@ from stoker.runtime import errands
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-Check = Callable[[], None]  # raises to give up a wait
 
 MOST_REQUESTS = 96  # at once, in this process. Each holds a socket.
 _IDLE_SECONDS = 0.25
-_POLL_SECONDS = 0.05
 
 
 class _Loop:
@@ -29,6 +27,7 @@ class _Loop:
         # The default pool is sized for computing, and these threads wait for disks and for fsspec.
         self.loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(32, "stoker-storage"))
         self.slots = asyncio.Semaphore(MOST_REQUESTS)
+        self.spare = asyncio.Lock()
         self.used = True
         self.thread = threading.Thread(target=self._run, name="stoker-storage", daemon=True)
         self.thread.start()
@@ -60,17 +59,16 @@ def submit(work: Coroutine[Any, Any, Result]) -> Future[Result]:
         return asyncio.run_coroutine_threadsafe(work, _current.loop)
 
 
-def wait(future: Future[Result], check: Check = lambda: None) -> Result:
-    """Cancels the work if `check` or Ctrl-C ends the wait."""
+def wait(future: Future[Result], others: Callable[[], Iterable[Future[Any]]] = tuple) -> Result:
+    """Cancels the work if Ctrl-C or a check of `errands.interruptible` ends the wait.
+
+    `others` is called at the start, and again whenever one of the requests that it gave has ended.
+    """
     try:
         while not future.done():
-            check()
             errands.check()
-            try:
-                future.exception(_POLL_SECONDS)
-            except (TimeoutError, concurrent.futures.CancelledError):
-                continue
-        check()
+            concurrent.futures.wait([future, *others()], errands.POLL_SECONDS, concurrent.futures.FIRST_COMPLETED)
+        errands.check()  # A pass that closes cancels its requests.
         return future.result()
     finally:
         future.cancel()
@@ -80,6 +78,12 @@ def slot() -> asyncio.Semaphore:
     """To be held for the length of a request."""
     assert _current is not None
     return _current.slots
+
+
+def spare() -> asyncio.Lock:
+    """Those that the memory budget has refused take turns with this, so that no budget can stop them."""
+    assert _current is not None
+    return _current.spare
 
 
 async def each(
