@@ -188,11 +188,62 @@ def test_a_palette_image_gets_its_colours_whatever_lies_between(executor, tmp_pa
         np.testing.assert_array_equal(sample["mask"], Image.open(io.BytesIO(data)), strict=True)
 
 
-@pytest.mark.parametrize("path", [None, "cache"])
-def test_a_cached_palette_image_is_the_same_in_each_epoch(path, tmp_path):
-    root = write_folder(tmp_path / "files", {"a.png": ODDITIES["palette"]})
-    images = stoker.read_files(root).cache(path and tmp_path / path).map(DecodeImage())
-    np.testing.assert_array_equal(list(images), list(images))
+BETWEEN = {
+    "cache": lambda images, path: images.cache(),
+    "cache on disk": lambda images, path: images.cache(path),
+    "batch": lambda images, path: images.batch(2),
+    "padded batch": lambda images, path: images.padded_batch(2),
+    "cached batch": lambda images, path: images.batch(2).cache(),
+    "batch on disk": lambda images, path: images.batch(2).cache(path),
+    "unbatch": lambda images, path: images.batch(2).unbatch().shuffle(1),
+    "batch through a worker": lambda images, path: images.batch(3).map(lambda b: b[:, 0:], executor="processes"),
+}
+
+
+@pytest.fixture
+def mixed_files(tmp_path):
+    """Two palettes and a grey image."""
+    files = [saved(picture(seed=n).convert("RGB").quantize(9 + n), "PNG") for n in range(2)]
+    files.append(saved(picture().convert("L"), "PNG"))
+    return files, stoker.read_files(write_folder(tmp_path / "files", {f"{n}.png": f for n, f in enumerate(files)}))
+
+
+def each_image(dataset):
+    return [image for element in dataset for image in (element if element.ndim == 4 else [element])]
+
+
+@pytest.mark.parametrize("between", BETWEEN)
+def test_palette_images_keep_their_colours_in_every_epoch_through(between, mixed_files, tmp_path):
+    files, images = mixed_files
+    decoded = BETWEEN[between](images, tmp_path / "cache").map(DecodeImage())
+    for _ in range(2):
+        np.testing.assert_array_equal(each_image(decoded), list(map(by_pillow, files)))
+
+
+def test_a_batch_of_pillows_palette_images_keeps_its_colours(mixed_files):
+    files = mixed_files[0]
+    images = stoker.from_sequence(files).map(lambda data: Image.open(io.BytesIO(data)))
+    np.testing.assert_array_equal(each_image(images.batch(3).map(DecodeImage())), list(map(by_pillow, files)))
+
+
+def test_colours_follow_the_rows_of_a_batch_or_it_is_refused(mixed_files):
+    files, images = mixed_files
+    picked = images.batch(3).map(lambda batch: batch[[2, 0, 1]][::-1]).map(DecodeImage())
+    np.testing.assert_array_equal(each_image(picked), [by_pillow(files[n]) for n in (1, 0, 2)])
+
+    def swapped_in_place(batch):
+        batch[[0, 1]] = batch[[1, 0]]
+        return batch
+
+    for rearranged in (swapped_in_place, lambda batch: batch.take([2, 0, 1], axis=0)):
+        with pytest.raises(stoker.DataError, match="lost their colours"):
+            list(images.batch(3).map(rearranged).map(DecodeImage()))
+
+
+def test_a_batch_of_masks_holds_their_indexes(mixed_files):
+    files, masks = mixed_files
+    expected = np.stack([Image.open(io.BytesIO(data)) for data in files])
+    np.testing.assert_array_equal(next(iter(masks.cache().batch(3))), expected, strict=True)
 
 
 def test_arithmetic_on_palette_indexes_gives_plain_values(tmp_path):

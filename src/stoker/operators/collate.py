@@ -8,7 +8,7 @@ import numpy as np
 
 from stoker import _native
 from stoker.errors import DataError
-from stoker.runtime import memory, nests, ragged
+from stoker.runtime import memory, nests, palette, ragged
 from stoker.runtime.ragged import Array
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_, np.datetime64)
@@ -79,10 +79,11 @@ def _stack(rows: list[Any], pool: _native.Pool, path: str) -> Any:
         plain = plain and array.dtype == dtype and array.flags.c_contiguous
     if not plain:
         stacked = exact_array(arrays)
-        return stacked.astype(object) if stacked.dtype.kind in "SUT" else stacked
-    out = memory.empty(pool, (len(arrays), *shape), dtype)
-    _native.join_into(arrays, out)
-    return out
+        out = stacked.astype(object) if stacked.dtype.kind in "SUT" else stacked
+    else:
+        out = memory.empty(pool, (len(arrays), *shape), dtype)
+        _native.join_into(arrays, out)
+    return out if arrays is rows else palette.batch_with_colours(out, rows)
 
 
 def exact_array(values: list[Any]) -> Array:

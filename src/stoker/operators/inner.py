@@ -21,6 +21,7 @@ from stoker.runtime import nests
 from stoker.runtime.chunk import Block, Chunk, Columns, Failure, Rows, State, new_tags, position_trail
 from stoker.runtime.cursor import Cursor, Labelled
 from stoker.runtime.frozen import frozen
+from stoker.runtime.palette import Indexes
 from stoker.runtime.ragged import RaggedArray
 from stoker.runtime.run import Context
 
@@ -163,12 +164,15 @@ def _unbatched(batch: Any) -> Inner:
             for path, leaf in zip(layout.paths("element"), leaves, strict=True)
         )
         raise DataError(f"Cannot unbatch: every leaf needs the same first axis, but {sizes or 'there is no leaf'}.")
-    return Inner(Columns(layout, leaves), len(leaves[0]))
+    block: Block = Columns(layout, leaves)
+    if any(isinstance(leaf, Indexes) for leaf in leaves):  # Joining columns would lose their colours.
+        block = Rows(block.rows())
+    return Inner(block, len(leaves[0]))
 
 
 def _column(leaf: Any) -> Any:
     """Always a copy, since later operators change a chunk in place and the batch may be the user's own."""
-    if isinstance(leaf, RaggedArray):
+    if isinstance(leaf, RaggedArray | Indexes):
         return leaf.copy()
     array = as_array(leaf)
     if array is None:

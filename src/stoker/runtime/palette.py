@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from stoker.errors import DataError
 from stoker.runtime.ragged import Array
+
+_GREYS = np.repeat(np.arange(256, dtype=np.uint8), 3).reshape(256, 3)
 
 
 class Indexes(np.ndarray[Any, Any]):
@@ -24,14 +29,65 @@ class Indexes(np.ndarray[Any, Any]):
         return with_colours, (np.asarray(self), self.colours)
 
 
+class _IndexBatch(Indexes):
+    """Its colours are (n, 256, 3). What may have moved its rows, and is no index or copy, leaves them unknown."""
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.colours = None
+
+    def __getitem__(self, index: Any) -> Any:
+        part = super().__getitem__(index)
+        rows, *others = index if isinstance(index, tuple) and index else (index,)
+        cuts = all(isinstance(other, slice) for other in others)
+        if self.colours is None or not cuts or np.ndim(part) not in (2, 3) or np.ndim(rows) > 1:
+            return part
+        return with_colours(part, self.colours[rows])
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if isinstance(value, Indexes):  # as in a shuffle in place
+            self.colours = None
+        super().__setitem__(index, value)
+
+    def __deepcopy__(self, memo: Any, /) -> Any:
+        return self.copy()
+
+    def copy(self, order: Any = "C") -> Any:
+        return with_colours(super().copy(order), self.colours)
+
+
 def with_colours(indexes: Array, colours: Array | None) -> Indexes:
-    marked = indexes.view(Indexes)
+    marked = indexes.view(Indexes if colours is not None and colours.ndim == 2 else _IndexBatch)
     marked.colours = colours
     return marked
 
 
+def colours_of(image: Any) -> Array | None:
+    """Those of a palette image, as an array or as Pillow's."""
+    if isinstance(image, Indexes):
+        return image.colours
+    if not isinstance(image, getattr(sys.modules.get("PIL.Image"), "Image", ())) or image.mode != "P":
+        return None
+    every_index = image.crop((0, 0, 256, 1))
+    every_index.frombytes(bytes(range(256)))
+    return np.array(every_index.convert("RGBA"))[0, :, :3].copy()  # Straight to RGB, transparency gives a warning.
+
+
+def batch_with_colours(batch: Array, rows: Sequence[Any]) -> Array:
+    """`batch` is `rows`, stacked. Grey images may lie among those with a palette."""
+    if batch.ndim != 3 or batch.dtype != np.uint8:
+        return batch
+    if any(isinstance(row, _IndexBatch) for row in rows):
+        return with_colours(batch, None)
+    found = list(map(colours_of, rows))
+    if all(colours is None for colours in found):
+        return batch
+    return with_colours(batch, np.stack([_GREYS if colours is None else colours for colours in found]))
+
+
 def coloured(array: Array) -> Array:
     """The colours of a palette image. Any other array stays as it is."""
-    if isinstance(array, Indexes) and array.colours is not None and array.dtype == np.uint8 and array.ndim == 2:
-        array = array.colours[np.asarray(array)]
-    return array
+    if not isinstance(array, Indexes) or array.dtype != np.uint8:
+        return array
+    if array.colours is None:
+        raise DataError("a batch of palette images has been rearranged, which lost their colours. Decode it first.")
+    return array.colours[np.asarray(array)] if array.ndim == 2 else array

@@ -12,7 +12,7 @@ from stoker.errors import DataError
 from stoker.extras import need
 from stoker.formats.loading import kinds
 from stoker.formats.loading.limits import Allowance, damaged
-from stoker.runtime.palette import with_colours
+from stoker.runtime.palette import colours_of, with_colours
 from stoker.runtime.ragged import Array
 
 # Pillow knows many more, among them PostScript, for which it would start another program.
@@ -100,20 +100,13 @@ def _pixels(image: Any, name: str, allowance: Allowance) -> Array:
         image.seek(0)
     pixels = _page(image)
     if len(pages) == 1:
-        return with_colours(pixels, _colours(image)) if image.mode == "P" else pixels
+        return with_colours(pixels, colours_of(image)) if image.mode == "P" else pixels
     volume = np.empty((len(pages), *pixels.shape), pixels.dtype)
     volume[0] = pixels
     for place, page in enumerate(pages[1:], 1):
         image.seek(page)
         volume[place] = _page(image)
     return volume
-
-
-def _colours(image: Any) -> Array:
-    every_index = image.crop((0, 0, 256, 1))
-    every_index.frombytes(bytes(range(256)))
-    colours: Array = as_rgb(every_index)[0]
-    return colours
 
 
 def _pixel_bytes(mode: str) -> int:

@@ -15,13 +15,13 @@ from stoker.errors import PipelineError
 from stoker.operators.cache import standard
 from stoker.operators.cache.classes import Classes, fields_of
 from stoker.runtime import ragged
-from stoker.runtime.palette import Indexes
+from stoker.runtime.palette import Indexes, with_colours
 from stoker.runtime.ragged import Array, RaggedArray
 
 _AS_JSON = frozenset({type(None), bool, float, str})
 _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple}
 MAPPINGS: dict[str, type] = {"dict": dict, "OrderedDict": OrderedDict}
-ARRAYS = frozenset({np.ndarray, np.memmap, Indexes})
+ARRAYS = frozenset({np.ndarray, np.memmap})
 
 
 class Unstorable(Exception):
@@ -130,6 +130,8 @@ class _Encoder:
             return [kind.__name__, self.tree(value[:] if kind is np.bytes_ else "".join(value))]
         if isinstance(value, np.generic):
             return ["scalar", self._array(np.asarray(value))]
+        if isinstance(value, Indexes):
+            return ["indexes", self._array(value), self.tree(value.colours)]
         if kind is RaggedArray:
             return ["ragged", self.tree(value.values), self._array(value.offsets)]
         if (fields := fields_of(kind)) is not None:
@@ -200,6 +202,8 @@ class _Decoder:
                 return (bytes if tag == "bytes" else bytearray)(self.data[start:stop])
             case ["row", array]:
                 return ragged.marked(self.value(array))
+            case ["indexes", array, colours]:
+                return with_colours(self.value(array), self.value(colours))
             case ["scalar", array]:
                 return self.value(array)[()]
             case ["int", digits]:
