@@ -80,7 +80,7 @@ def _pick(batch: Any, how: Any, name: str) -> Any:
         return {key: _pick(batch, key, name) for key in how}
     if isinstance(how, list | tuple):
         return tuple(_pick(batch, inner, name) for inner in how)
-    fields = _fields(batch)
+    fields = nests.fields_of(batch) or {}
     if isinstance(batch, tuple) and isinstance(how, int) and -len(batch) <= how < len(batch):
         return batch[how]
     if how not in fields:
@@ -89,17 +89,9 @@ def _pick(batch: Any, how: Any, name: str) -> Any:
     return fields[how]
 
 
-def _fields(batch: Any) -> dict[Any, Any]:
-    branch = nests.branch_of(batch)
-    if branch is None:
-        return {}
-    names = getattr(branch.kind, "_fields", branch.keys)
-    return {name: branch.child(batch, key) for name, key in zip(names, branch.keys, strict=True)}
-
-
 def _rest(batch: Any, y: Any) -> Any:
     keys = list(y.values()) if isinstance(y, Mapping) else list(y) if isinstance(y, list | tuple) else [y]
-    fields = _fields(batch)
+    fields = nests.fields_of(batch) or {}
     rest = {key: value for key, value in fields.items() if key not in keys}
     if not rest or len(rest) + len(keys) != len(fields):
         raise PipelineError(f"The inputs cannot be told from y={y!r}. Pass x= too.")

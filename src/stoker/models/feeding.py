@@ -23,7 +23,7 @@ class Misfit(Exception):
 
 
 def mismatch(recipe: Recipe, wanted: Sequence[Tensor], batch: Any, why: object) -> DataError:
-    fields = fields_of(batch)
+    fields = nests.fields_of(batch)
     given = _shown(batch) if fields is None else ", ".join(f"{key!r}: {_shown(v)}" for key, v in fields.items())
     return DataError(
         f"{recipe.path} cannot take this batch: {str(why).strip()}\n"
@@ -36,13 +36,6 @@ def _shown(value: Any) -> str:
     if hasattr(value, "dtype") and hasattr(value, "shape"):
         return f"{value.dtype} {tuple(value.shape)}"
     return f"a list of {len(value)}" if isinstance(value, list) else type(value).__name__
-
-
-def fields_of(batch: Any) -> dict[Any, Any] | None:
-    """By name, or for a plain tuple by position. None if the batch is one value."""
-    if (branch := nests.branch_of(batch)) is None:
-        return None
-    return dict(zip(getattr(batch, "_fields", branch.keys), (branch.child(batch, k) for k in branch.keys), strict=True))
 
 
 def field(batch: Any, fields: dict[Any, Any], key: Key) -> Any:
@@ -85,7 +78,7 @@ def feeds_for(recipe: Recipe, wanted: Sequence[Tensor], inputs: Inputs, batch: A
 
 
 def _picked(wanted: Sequence[Tensor], wires: dict[str, Key], batch: Any) -> dict[str, Any]:
-    fields, names = fields_of(batch), [tensor.name for tensor in wanted]
+    fields, names = nests.fields_of(batch), [tensor.name for tensor in wanted]
     if not wires and (fields is None or type(batch) is tuple or len(fields) == len(names) == 1):
         values = [batch] if fields is None else list(fields.values())
         if len(values) != len(names):

@@ -11,13 +11,13 @@ import numpy as np
 
 from stoker.errors import PipelineError, StokerError, whole_number
 from stoker.models.engine import Engine, Feeds, Recipe, Signature, Tensor
-from stoker.models.feeding import Inputs, Key, Misfit, feeds_for, field, fields_of, mismatch, wiring
+from stoker.models.feeding import Inputs, Key, Misfit, feeds_for, field, mismatch, wiring
 from stoker.models.pool import ModelPool
 from stoker.models.runtimes import chosen_providers, is_out_of_memory
 from stoker.operators.element import Map, OwnStep, UserFunction
 from stoker.plan.node import Node
 from stoker.plan.step import Overrides, Step
-from stoker.runtime import exclusive
+from stoker.runtime import exclusive, nests
 from stoker.runtime.frozen import frozen
 
 
@@ -142,7 +142,7 @@ class Predict(OwnStep):
         result = next(iter(values.values())) if bare else values
         if self._keep is False:
             return result
-        fields = fields_of(batch)
+        fields = nests.fields_of(batch)
         if self._keep is True:
             kept = {0: batch} if fields is None else fields
         else:

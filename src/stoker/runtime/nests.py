@@ -59,6 +59,14 @@ def branch_of(nest: Any) -> Branch | None:
     return None
 
 
+def fields_of(nest: Any) -> dict[Any, Any] | None:
+    """Its children by name, or for a plain tuple by position. None for a leaf."""
+    if (branch := branch_of(nest)) is None:
+        return None
+    names = getattr(branch.kind, "_fields", branch.keys)
+    return {name: branch.child(nest, key) for name, key in zip(names, branch.keys, strict=True)}
+
+
 class Layout(NamedTuple):
     """A nest without its leaves."""
 
@@ -142,6 +150,10 @@ def _snapshot_nest(nest: Any, branch: Branch) -> Any:
 
 def is_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_pillow(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
 def size_of(value: Any, depth: int = 0) -> int:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from stoker.errors import DataError
+from stoker.runtime.nests import is_pillow
 from stoker.runtime.ragged import Array
 
 _GREYS = np.repeat(np.arange(256, dtype=np.uint8), 3).reshape(256, 3)
@@ -65,7 +65,7 @@ def colours_of(image: Any) -> Array | None:
     """Those of a palette image, as an array or as Pillow's."""
     if isinstance(image, Indexes):
         return image.colours
-    if not isinstance(image, getattr(sys.modules.get("PIL.Image"), "Image", ())) or image.mode != "P":
+    if not is_pillow(image) or image.mode != "P":
         return None
     every_index = image.crop((0, 0, 256, 1))
     every_index.frombytes(bytes(range(256)))

@@ -11,6 +11,7 @@ import numpy as np
 
 from stoker.errors import DataError
 from stoker.runtime import ragged
+from stoker.runtime.nests import is_pillow
 from stoker.runtime.ragged import Array
 
 _PLAIN_MODES = frozenset({"L", "LA", "RGB", "RGBA", "I", "F", "I;16", "I;16L", "I;16B"})
@@ -106,10 +107,6 @@ def in_pieces(function: Callable[..., Any], batch: Any, *others: Any) -> Any:
         out = np.empty((len(batch), *piece.shape[1:]), piece.dtype) if out is None else out
         out[start : start + step] = piece
     return out
-
-
-def is_pillow(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
 def is_traced(value: Any) -> bool:

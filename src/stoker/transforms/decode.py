@@ -11,6 +11,7 @@ from stoker.errors import DataError, StokerError, whole_number
 from stoker.formats.loading import images, kinds
 from stoker.plan.node import Node
 from stoker.plan.step import Overrides, Step, Unplaced
+from stoker.runtime.nests import is_pillow
 from stoker.runtime.palette import coloured
 from stoker.runtime.ragged import Array
 from stoker.transforms import arrays, fields, kernels, turbo
@@ -126,7 +127,7 @@ class DecodeImage(Transform):
 
 
 def _as_rgb(value: Any) -> Array:
-    if arrays.is_pillow(value):
+    if is_pillow(value):
         return images.as_rgb(value)
     if isinstance(value, str):
         raise DataError(f"the image must be a file's bytes, but is the text {value[:80]!r}. Use read_files.")

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from stoker.errors import DataError, PipelineError
-from stoker.runtime import ragged
+from stoker.runtime import nests, ragged
 from stoker.runtime.ragged import Array
 from stoker.transforms import arrays, fields
 from stoker.transforms.base import Transform
@@ -120,7 +120,7 @@ class Geometric(Transform):
 
     def _mask_of_one(self, value: Any, geometry: Geometry, size: Size) -> Any:
         # A palette image's values are its classes, and must not become colours.
-        mask = np.asarray(value) if arrays.is_pillow(value) else arrays.as_array(value, self.name)
+        mask = np.asarray(value) if nests.is_pillow(value) else arrays.as_array(value, self.name)
         return self._masks(mask[None, ...], [geometry], size)[0, ...]
 
     def _masks_of_batch(self, value: Any, geometries: Sequence[Geometry], sizes: list[Size]) -> Any:

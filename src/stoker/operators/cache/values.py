@@ -14,7 +14,7 @@ import numpy as np
 from stoker.errors import PipelineError
 from stoker.operators.cache import standard
 from stoker.operators.cache.classes import Classes, fields_of
-from stoker.runtime import ragged
+from stoker.runtime import nests, ragged
 from stoker.runtime.palette import Indexes, with_colours
 from stoker.runtime.ragged import Array, RaggedArray
 
@@ -138,7 +138,7 @@ class _Encoder:
             return self._instance(value, fields)
         if kind is getattr(sys.modules.get("torch"), "Tensor", None):
             return self._tensor(value)
-        if isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):
+        if nests.is_pillow(value):
             return self._image(value)
         if apart := standard.taken_apart(value):
             return ["standard", apart[0], self._items(apart[1])]
