@@ -1,4 +1,9 @@
-"""Stoker keeps accelerators fed: it reads training data where it lies and hands batches to any framework."""
+"""Stoker keeps accelerators fed: it reads training data where it lies and hands batches to any framework.
+
+`paths` is a path, a glob, a folder, a brace range such as `a-{000..099}.tar`, a URL, or a list of these. Globs and
+folders are sorted, and matching nothing is an error. For URLs, `storage_options` is a dict of settings such as an
+endpoint and credentials, and `local_cache` is a folder or a `LocalCache` that keeps copies of what is fetched.
+"""
 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING

@@ -7,7 +7,7 @@ from typing import Any
 
 
 class StokerError(Exception):
-    """The base of every error that Stoker raises."""
+    """The base of Stoker's errors. An exception from your own code keeps its type, and gains a note that says where."""
 
 
 class PipelineError(StokerError, ValueError):
@@ -54,6 +54,14 @@ class BudgetError(StokerError):
 
 class StateError(StokerError):
     """A saved state that does not belong to this pipeline, or is damaged."""
+
+
+def later_format(what: str, found: int, known: int, otherwise: str) -> str:
+    """The message for something that a later release has stored. It is sound, so it is never replaced."""
+    return (
+        f"{what} was written by a later release: it has format version {found}, and this release reads up to "
+        f"version {known}. Upgrade Stoker, or {otherwise}."
+    )
 
 
 def whole_number(name: str, value: Any, least: int | None = 0) -> int:

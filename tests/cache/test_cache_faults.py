@@ -307,7 +307,7 @@ def test_files_may_go_or_shrink_while_they_are_mapped(kind, order, harm, tmp_pat
         assert seen + list(rows) == expected
 
 
-def test_files_from_another_cache_or_format_version_are_not_served(tmp_path):
+def test_files_from_another_cache_or_with_a_damaged_version_are_not_served(tmp_path):
     negate = Calls(lambda n: -n)
     list(stoker.range(9).map(Calls()).cache(tmp_path / "other"))
     list(stoker.range(9).map(negate).cache(tmp_path / "own"))
@@ -335,7 +335,7 @@ def test_the_files_are_as_the_docs_describe_them(tmp_path):
     list(stoker.range(3).map(lambda n: {"n": n, "text": "ab" * n}).cache(tmp_path))
     [manifest], [rows], [ends] = (files(tmp_path, ending) for ending in ("meta", "rows", "ends"))
     data = manifest.read_bytes()
-    assert struct.unpack("<8sII", data[:16]) == (b"STOKERCA", 1, crc32c(data[16:]))
+    assert struct.unpack("<8sII", data[:16]) == (b"STOKERCA", 1, crc32c(data[16:]) ^ 1)
     fields = json.loads(data[16:])
     assert fields["form"] == [["dict", ["n", "text"], [None, None]], [["int", "<i8", []], ["str", "", []]]]
     assert (fields["count"], fields["bytes"], fields["runs"]) == (3, 66, [[0, 3, 0]])

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.errors import DataError, StorageError
+from stoker.errors import DataError, StorageError, later_format
 from stoker.runtime.ragged import Array
 from stoker.storage.atomic import replacing
 
@@ -32,12 +32,17 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Array]
     try:
         with file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             header = json.loads(archive["header"].item())
+            if header["format"] == _FORMAT and header["version"] > _VERSION:
+                message = later_format(f"The model {path}", header["version"], _VERSION, "fit it again")
+                raise DataError(message, os.fspath(path))
             if (header["format"], header["version"]) != (_FORMAT, _VERSION):
                 raise ValueError(f"it is {header['format']} version {header['version']}, not {_FORMAT} {_VERSION}")
             arrays = {name: archive[name] for name in ("centres", "counts")}
             if header["parameters"]["init"] is None:
                 arrays["init"] = archive["init"]
         _check(header["parameters"]["n_clusters"], arrays["centres"], arrays["counts"])
+    except DataError:
+        raise
     except Exception as error:  # zipfile and NumPy raise a dozen kinds for a damaged archive.
         raise damaged(path, error) from error
     return header, arrays

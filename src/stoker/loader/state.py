@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from stoker.errors import StateError
+from stoker.errors import StateError, later_format
 from stoker.loader.versions import Versions
 from stoker.plan.node import Node
 from stoker.runtime.chunk import DONE, State
@@ -90,17 +90,14 @@ def _every_rank(states: list[State], share: Share) -> list[State]:
 def _checked(state: Any, identity: Identity) -> State:
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
         raise StateError("This is not a loader's state. Pass what `loader.state_dict()` returned.")
-    if state.get("version") != VERSION:
-        raise StateError(
-            f"The state has format version {state.get('version')!r}, and this release reads version {VERSION}. "
-            "Upgrade Stoker."
-        )
+    if isinstance(version := state.get("version"), int) and version > VERSION:
+        raise StateError(later_format("The state", version, VERSION, "start a fresh epoch with set_epoch()"))
     try:
         keys = ["epoch", "rank", "world_size", "pipeline", "cursor", "done", *({"objects"} & state.keys())]
         text = _canonical({key: state[key] for key in keys})
     except (KeyError, TypeError, ValueError):
         text = ""
-    if not text or zlib.crc32(text.encode()) != state.get("checksum"):
+    if version != VERSION or not text or zlib.crc32(text.encode()) != state.get("checksum"):
         raise StateError("The state is damaged or was edited: its checksum does not match. Use an earlier one.")
     body: State = json.loads(text)
     identity.versions.check(body)

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stoker import _native
-from stoker.errors import PipelineError, StorageError
+from stoker.errors import DataError, PipelineError, StorageError, later_format
 from stoker.formats.tfrecord import dali
 from stoker.formats.tfrecord.files import RecordFiles
 from stoker.formats.tfrecord.framing import OFFSET, Spans, open_frames
@@ -190,7 +190,7 @@ class RecordIndex:
         folder, size = self._folder, self._files.versions[number].size
         if folder and folder.access and (stored := folder.find(name, self._listing)):
             data = stored.read(0, 0, stored.versions[0].size)
-            if entry := self._parsed(data, stamp, size):
+            if entry := self._parsed(stored.paths[0], data, stamp, size):
                 return self._kept(self._cache, name, stamp, entry, data)
         if self._job or not (theirs := self._dali_index(number)):
             return None
@@ -205,16 +205,19 @@ class RecordIndex:
         found = (self._folder.find(name, self._listing) for name in dali.names(self._files.paths[number]))
         return next(filter(None, found), None)
 
-    def _header(self, header: bytes, stamp: tuple[int, ...]) -> tuple[int, int, int] | None:
+    def _header(self, path: str, header: bytes, stamp: tuple[int, ...]) -> tuple[int, int, int] | None:
         """The checksum of the pages, the count and the stride, if it is sound and is for these data."""
         if len(header) < _HEADER.size:
             return None
         magic, version, offsets_crc, count, stride, *saved, crc = _HEADER.unpack(header)
-        fits = (magic, version, tuple(saved), crc) == (self.magic, VERSION, stamp, _native.crc32c(header[:-8]))
-        return (offsets_crc, count, stride) if fits else None
+        if (magic, crc) != (self.magic, _native.crc32c(header[:-8])):
+            return None
+        if version > VERSION:
+            raise DataError(later_format(f"The index {path}", version, VERSION, "delete it to have it rebuilt"), path)
+        return (offsets_crc, count, stride) if (version, tuple(saved)) == (VERSION, stamp) else None
 
-    def _parsed(self, data: bytes, stamp: tuple[int, ...], size: int) -> _Entry | None:
-        header, offsets = self._header(data[: _HEADER.size], stamp), data[_HEADER.size :]
+    def _parsed(self, path: str, data: bytes, stamp: tuple[int, ...], size: int) -> _Entry | None:
+        header, offsets = self._header(path, data[: _HEADER.size], stamp), data[_HEADER.size :]
         if header is None or zlib.crc32(offsets) != header[0]:
             return None
         return _Entry(header[1], size, header[2], offsets or None)
@@ -222,7 +225,7 @@ class RecordIndex:
     def _load(self, path: str, stamp: tuple[int, ...], size: int) -> _Entry | None:
         try:
             with open(path, "rb", buffering=0) as file:
-                if not (header := self._header(file.read(_HEADER.size), stamp)):
+                if not (header := self._header(path, file.read(_HEADER.size), stamp)):
                     return None
                 offsets_crc, count, stride = header
                 if stride:

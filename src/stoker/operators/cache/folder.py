@@ -13,11 +13,13 @@ from collections.abc import Callable
 from typing import Any
 
 from stoker import _native
+from stoker.errors import DataError, later_format
 from stoker.storage.atomic import replacing
 
 MAGIC = b"STOKERCA"
 VERSION = 1
-_HEADER = struct.Struct("<8sII")  # magic, version, CRC32C of the JSON after it
+# Magic, version, and the CRC32C of the JSON after it XOR the version, so that damage cannot pass for a later version.
+_HEADER = struct.Struct("<8sII")
 
 ABOUT, END, SKIPPED = "about.meta", "end.meta", "skipped.meta"
 FOLDER = re.compile(r"stoker-[0-9a-f]{32}")
@@ -31,6 +33,10 @@ OWN_FILE = re.compile(rf"{_NAME}|\.{_NAME}\.[0-9a-f]{{12}}\.tmp")
 
 class Damaged(Exception):
     """A document is not as this release writes it."""
+
+
+def _header(version: int, body: bytes) -> bytes:
+    return _HEADER.pack(MAGIC, version, _native.crc32c(body) ^ version)
 
 
 class Folder:
@@ -55,7 +61,7 @@ class Folder:
 
     def write(self, name: str, fields: dict[str, Any]) -> None:
         body = json.dumps({"file": self._owner(name), **fields}, separators=(",", ":")).encode()
-        self._write(name, _HEADER.pack(MAGIC, VERSION, _native.crc32c(body)) + body)
+        self._write(name, _header(VERSION, body) + body)
 
     def _write(self, name: str, data: bytes) -> None:
         # Not durable: what a power cut tears fails its checksum, and is made again.
@@ -65,9 +71,13 @@ class Folder:
     def read(self, name: str) -> dict[str, Any]:
         with open(self.file(name), "rb", buffering=0) as file:
             data = file.readall()
-        body = data[_HEADER.size :]
-        if data[: _HEADER.size] != _HEADER.pack(MAGIC, VERSION, _native.crc32c(body)) or not body:
+        if not (body := data[_HEADER.size :]):
             raise Damaged(name)
+        version = _HEADER.unpack_from(data)[1]
+        if data[: _HEADER.size] != _header(version, body):
+            raise Damaged(name)
+        if version > VERSION:
+            raise DataError(later_format(f"The cache {self.path}", version, VERSION, "delete that folder"), self.path)
         fields: dict[str, Any] = json.loads(body)
         if fields["file"] != self._owner(name):
             raise Damaged(name)
