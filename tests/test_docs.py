@@ -1,5 +1,6 @@
 """Every snippet of the manual runs, and its links and commands exist. docs/contributing.md has the rules."""
 
+import inspect
 import os
 import re
 import shlex
@@ -15,7 +16,9 @@ from pages import PAGES, ROOT, Page
 
 import stoker
 from benchmarks import s3
+from stoker import transforms
 from stoker.cli import app
+from stoker.cluster import KMeans
 
 BUCKET = "s3://bucket"
 RUN_HERE = {"python", "sh", "output"}
@@ -29,8 +32,8 @@ EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["option
 class Reader:
     """Follows one page from the top, in the working folder."""
 
-    def __init__(self, page, capsys, bucket_url):
-        self.page, self.capsys, self.bucket_url = page, capsys, bucket_url
+    def __init__(self, page, capsys, run, bucket_url):
+        self.page, self.capsys, self.run, self.bucket_url = page, capsys, run, bucket_url
         self.names = {"__name__": "__main__"}
         self.printed = ""
         self.scripts_not_run = set()
@@ -59,6 +62,10 @@ class Reader:
                 assert extras_in(words[2]) <= EXTRAS.keys()
             elif words[0] == "make":
                 self.printed += shell(shlex.join(["make", "--dry-run", "-C", str(ROOT), *words[1:]]))
+            elif words[0] == "stoker" and words[1] not in ("launch", "profile"):  # Those two take over their process.
+                status, printed, errors = self.run(*words[1:])
+                assert status == 0, f"line {line}: {command}\n{printed}{errors}"
+                self.printed += printed
             else:
                 assert words[0] in ("stoker", "python"), f"line {line}: this test does not know how to try {command}"
                 self.printed += shell(on_one_small_machine(command))
@@ -103,13 +110,13 @@ def records_in_a_bucket(bucket, tmp_path_factory, monkeypatch):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if any(s.language in RUN_HERE for s in p.snippets)], ids=repr)
-def test_the_snippets_run(page, tmp_path, monkeypatch, capsys, request):
+def test_the_snippets_run(page, tmp_path, monkeypatch, capsys, run, request):
     monkeypatch.chdir(tmp_path)
     snippets = [snippet for snippet in page.snippets if snippet.language in RUN_HERE]
     code = "".join(snippet.code for snippet in snippets)
     if "init_process_group" in code:  # Its store listens on every interface.
         request.getfixturevalue("loopback_only")
-    reader = Reader(page, capsys, request.getfixturevalue("records_in_a_bucket") if BUCKET in code else "")
+    reader = Reader(page, capsys, run, request.getfixturevalue("records_in_a_bucket") if BUCKET in code else "")
     for snippet in snippets:
         reader.follow(snippet)
     assert not reader.scripts_not_run
@@ -130,6 +137,20 @@ def test_links_and_their_anchors_resolve():
 def test_the_index_lists_every_page():
     index = Page((ROOT / "docs" / "README.md").resolve())
     assert {page.path for page in PAGES[1:]} - {file for file, _ in index.links} == {index.path}
+
+
+def test_every_extra_is_explained():
+    assert EXTRAS.keys() <= set(Page(ROOT / "docs" / "install.md").inline_code)
+
+
+def test_calls_in_running_text_name_arguments_that_exist():
+    owners = (stoker.Dataset, stoker, transforms, KMeans)
+    for page in PAGES:
+        for code in page.inline_code:
+            for name, arguments in re.findall(r"(\w+)\(([^()]*=[^()]*)\)", code):
+                if call := next((getattr(owner, name) for owner in owners if name in dir(owner)), None):
+                    named = set(re.findall(r"(\w+)=", arguments))
+                    assert named <= inspect.signature(call).parameters.keys(), f"{page}: {code}"
 
 
 def test_commands_and_extras_in_running_text_exist():
