@@ -8,6 +8,10 @@
 
 #include "bytes.h"
 
+#ifdef STOKER_FENCED
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace stoker {
 
 struct Allocation {
@@ -43,6 +47,7 @@ class Buffer {
   Buffer(Buffer&& other) noexcept
       : pool_(std::move(other.pool_)), held_(std::exchange(other.held_, {})), size_(std::exchange(other.size_, 0)) {}
   ~Buffer() {
+    fence(held_.capacity);
     if (held_.data) pool_->give(held_);
   }
 
@@ -52,7 +57,8 @@ class Buffer {
 
   // Room for `more` bytes at the end, which `extend` then claims.
   uint8_t* reserve(size_t more) {
-    if (more > held_.capacity - size_ || !held_.data) grow(size_ + more);
+    if (more > held_.capacity - size_ || !held_.data) fence(held_.capacity), grow(size_ + more);
+    fence(size_ + more);
     return held_.data + size_;
   }
   uint8_t* extend(size_t more) {
@@ -71,6 +77,14 @@ class Buffer {
 
  private:
   void grow(size_t size);
+
+  // AddressSanitizer would take all of an allocation for valid, however little of it was asked for.
+  void fence([[maybe_unused]] size_t usable) {
+#ifdef STOKER_FENCED
+    __asan_unpoison_memory_region(held_.data, usable);
+    __asan_poison_memory_region(held_.data + usable, held_.capacity - usable);
+#endif
+  }
 
   std::shared_ptr<Pool> pool_;
   Allocation held_;

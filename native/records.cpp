@@ -102,7 +102,8 @@ class Reader {
     if (size > kTrustedBytes) {
       if (const Fault fault = check_in_pieces(first.offset + kHeaderBytes, size - kFrameBytes)) return fault;
     }
-    return file_.read(scratch_.reserve(std::max(size, kReadBytes) + kSlack), size, first.offset);
+    scratch_.reserve(std::max(size, kReadBytes) + kSlack);  // Most chunks then ask the pool for one size.
+    return file_.read(scratch_.reserve(size + kSlack), size, first.offset);
   }
 
   Fault check_in_pieces(int64_t offset, int64_t length) {

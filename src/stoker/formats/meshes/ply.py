@@ -163,6 +163,9 @@ def _mesh(elements: dict[str, _Columns]) -> dict[str, Any]:
             extra[name] = columns.rest()
     if strips is not None:
         mesh["faces"] = np.concatenate([mesh["faces"], strips])
+        for key in ("face_colors", "corner_uv"):
+            if (values := mesh.get(key)) is not None:
+                mesh[key] = np.concatenate([values, np.full((len(strips), *values.shape[1:]), np.nan)])
     mesh["extra"] = {name: rest for name, rest in extra.items() if rest} or None
     return {key: value for key, value in mesh.items() if value is not None}
 
