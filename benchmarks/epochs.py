@@ -55,8 +55,8 @@ def variant_named(contender: Contender, job: Job, name: str) -> Variant:
     return next(variant for variant in contender.variants(job) if variant.name == name)
 
 
-def enter(contender: Contender, job: Job, name: str) -> None:
-    _entered[contender.name] = variant_named(contender, job, name)
+def enter(contender: Contender, job: Job, name: str | None = None) -> None:
+    _entered[contender.name] = variant_named(contender, job, name) if name else contender.variants(job)[0]
 
 
 def leave(contender: Contender) -> None:

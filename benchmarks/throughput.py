@@ -7,7 +7,7 @@ import dataclasses
 import math
 import statistics
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from benchmarks import epochs, tree
 from benchmarks.contract import BenchmarkError, Contender, Data, Job, Options, Row, in_turn
@@ -50,7 +50,7 @@ class Throughput:
     trial_rows: int | None = None  # for slow rows: a trial is a whole epoch of this many, not the first second of one
 
     def run(self, options: Options) -> Row:
-        return self._row(self.measure(options))
+        return self.row(self.measure(options))
 
     @property
     def subject(self) -> Contender:
@@ -59,6 +59,11 @@ class Throughput:
     def job(self, options: Options) -> Job:
         rows = options.scaled(self.rows)
         return Job(rows, self.batch_size, self.files.ready(options.data, rows) if self.files else [])
+
+    @contextlib.contextmanager
+    def served(self, job: Job) -> Iterator[Job]:
+        """The job, for as long as whatever serves its files is up."""
+        yield job
 
     def choose(self, contender: Contender, job: Job) -> str:
         """The name of the contender's fastest variant."""
@@ -73,24 +78,28 @@ class Throughput:
         return chosen
 
     def measure(self, options: Options) -> list[Score]:
-        entered, job = options.entered(self.contenders), self.job(options)
+        with self.served(self.job(options)) as job:
+            return self.race(job, options)
+
+    def race(self, job: Job, options: Options) -> list[Score]:
+        entered = options.entered(self.contenders)
         chosen = {c: self.choose(c, job) for c in entered}
         with contextlib.ExitStack() as stack:
             processes = {c: stack.enter_context(process(c.name)) for c in entered}
             for c in entered:
                 processes[c].call(epochs.enter, c, job, chosen[c])
                 stack.callback(processes[c].call, epochs.leave, c)
-            warm_peaks = {c: _warm_up(processes[c], c, job) for c in entered}
+            warm_peaks = {c: warm_up(processes[c], c, job) for c in entered}
             timed: dict[Contender, list[Epoch]] = {c: [] for c in entered}
             for number in range(1, 1 + options.rounds):
                 for c in in_turn(entered, number):
-                    timed[c].append(_whole_epoch(processes[c], c, job))
+                    timed[c].append(whole_epoch(processes[c], c, job))
             scores = [Score(c, chosen[c], timed[c], max(warm_peaks[c], _peak(processes[c].pid))) for c in entered]
             # Last, since hashing takes memory, and a slow consumer fills every prefetch buffer.
             require_same({c.name: processes[c].call(epochs.digested, c, self.digest) for c in entered})
         return scores
 
-    def _row(self, scores: list[Score]) -> Row:
+    def row(self, scores: list[Score]) -> Row:
         ours = next((score for score in scores if score.contender.role == "subject"), None)
         peers = sorted((score for score in scores if score.contender.role == "peer"), key=lambda score: -score.rate)
         limits = [score for score in scores if score.contender.role == "limit"]
@@ -117,17 +126,17 @@ class Throughput:
         )
 
 
-def _whole_epoch(own: Process, contender: Contender, job: Job) -> Epoch:
+def whole_epoch(own: Process, contender: Contender, job: Job) -> Epoch:
     epoch = own.call(epochs.timed, contender, job)
     if epoch.rows != job.rows:
         raise BenchmarkError(f"{contender.name} gave {epoch.rows} rows of {job.rows}.")
     return epoch
 
 
-def _warm_up(own: Process, contender: Contender, job: Job) -> int:
+def warm_up(own: Process, contender: Contender, job: Job) -> int:
     """Returns the peak memory. Only sampling sees workers that end with the epoch, and it would slow a timed one."""
     with tree.PeakMemory(own.pid, tree.proportional_bytes, _SAMPLE_SECONDS) as peak:
-        _whole_epoch(own, contender, job)
+        whole_epoch(own, contender, job)
     return peak.bytes
 
 

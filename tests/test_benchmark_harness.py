@@ -7,6 +7,7 @@ import math
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -139,3 +140,23 @@ def test_a_sweep_races_its_best_setting_against_none(benchmarks, tmp_path):
     sweep = dataclasses.replace(sweep, settings=(setting("inline"), setting("threads", 16)))
     row = sweep.run(benchmarks.contract.Options(tmp_path, rounds=1, scale=0.01))
     assert row.peers.startswith("threads x16: ")
+
+
+def hoarding(job):
+    from benchmarks.contract import Variant
+
+    def build():
+        held = b"x" * (job.rows * 5_000_000)
+        time.sleep(0.1)  # Memory is sampled.
+        yield np.arange(len(held) // 5_000_000)
+
+    return [Variant("no settings", build)]
+
+
+def test_memory_that_grows_with_the_rows_misses_the_target_of_scale(benchmarks, tmp_path):
+    subject = benchmarks.contract.Contender("Stoker", hoarding, "subject")
+    scale = benchmarks.workloads.scale.Scale(benchmarks.throughput.Throughput("toy", 3, 3, (subject,)))
+    row = scale.run(benchmarks.contract.Options(tmp_path, rounds=1))
+    large, small = map(float, row.peak_memory.split(" / "))
+    assert large - small > 100
+    assert row.must.endswith("(missed)")

@@ -17,6 +17,7 @@ from benchmarks.workloads import (
     planning,
     records,
     remote,
+    scale,
     tiny,
     tokens,
     tuner,
@@ -52,6 +53,7 @@ WORKLOADS: dict[str, Workload] = {
         footprint.FOOTPRINT,
         planning.PLANNING,
         planning.VARYING,
+        *scale.SCALES,
     )
 }
-GROUPS = {"tuner": [sweep.name for sweep in tuner.SWEEPS]}
+GROUPS = {"tuner": [sweep.name for sweep in tuner.SWEEPS], "scale": [one.name for one in scale.SCALES]}

@@ -107,25 +107,27 @@ def _inertia_ratios(options: Options) -> dict[str, float]:
     return ratios
 
 
+RACE = Throughput(
+    "kmeans",
+    rows=RECORDS.rows,
+    batch_size=RECORDS.batch_size,
+    contenders=(
+        Contender("Stoker", _stoker, "subject"),
+        Contender("scikit-learn", partial(_sklearn, {})),
+        Contender("scikit-learn, random start and no reassignment", partial(_sklearn, _BARE)),
+    ),
+    goal=3.5,
+    files=FILES,
+    digest=_outline,
+)
+
+
 class Clustering:
-    name = "kmeans"
+    name = RACE.name
 
     def run(self, options: Options) -> Row:
         has_bfloat16 = {"avx512_bf16", "amx_bf16", "bf16"} & set(Path("/proc/cpuinfo").read_text().split())
-        row = Throughput(
-            self.name,
-            rows=RECORDS.rows,
-            batch_size=RECORDS.batch_size,
-            contenders=(
-                Contender("Stoker", _stoker, "subject"),
-                Contender("scikit-learn", partial(_sklearn, {})),
-                Contender("scikit-learn, random start and no reassignment", partial(_sklearn, _BARE)),
-            ),
-            must=1.8 if has_bfloat16 else 1.25,
-            goal=3.5,
-            files=FILES,
-            digest=_outline,
-        ).run(options)
+        row = dataclasses.replace(RACE, must=1.8 if has_bfloat16 else 1.25).run(options)
         if options.only:
             return row
         with process("scikit-learn") as both:

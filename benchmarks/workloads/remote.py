@@ -30,6 +30,7 @@ _RANKS = 4
 @dataclasses.dataclass(frozen=True)
 class RemoteJob(Job):
     port: int = 0
+    direct_port: int = 0  # of the server itself, behind any proxy
 
 
 def _dataset(job: RemoteJob, paths: Any = None) -> Any:
@@ -85,24 +86,23 @@ def _no_digest(batches: Iterable[Any], *, ordered: bool) -> Digest:
 @dataclasses.dataclass(frozen=True)
 class Remote(Throughput):
     delay: float = 0.0  # seconds added to each request
-    port: int = 0
 
-    def job(self, options: Options) -> RemoteJob:
-        return RemoteJob(**vars(super().job(options)), port=self.port)
-
-    def run(self, options: Options) -> Row:
+    @contextlib.contextmanager
+    def served(self, job: Job) -> Iterator[RemoteJob]:
         if not s3.program() or not s3.only_loopback_is_up():
             raise BenchmarkError(f"{self.name} needs SeaweedFS ({s3.INSTALL}), and to run under tests/loopback-only.")
         with contextlib.ExitStack() as stack:
             direct = stack.enter_context(s3.server(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
-            for path in self.job(options).paths:
+            for path in job.paths:
                 s3.client(direct).put(f"wide/{os.path.basename(path)}", Path(path), use_multipart=False)
             os.sync()  # Or the first rounds would run beside the kernel's writing.
-            running = dataclasses.replace(
-                self, port=stack.enter_context(proxy(direct, self.delay)).port if self.delay else direct
-            )
-            row = Throughput.run(running, options)
-            note = _check(dataclasses.replace(self.job(options), port=direct))
+            port = stack.enter_context(proxy(direct, self.delay)).port if self.delay else direct
+            yield RemoteJob(**vars(job), port=port, direct_port=direct)
+
+    def run(self, options: Options) -> Row:
+        with self.served(self.job(options)) as job:
+            row = self.row(self.race(job, options))
+            note = _check(dataclasses.replace(job, port=job.direct_port))
         return dataclasses.replace(row, notes=(*row.notes, note))
 
 
