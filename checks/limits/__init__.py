@@ -1,0 +1,1 @@
+"""Tries each limit that the manual states. See `python -m checks.limits --help`."""
