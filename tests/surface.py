@@ -4,6 +4,7 @@
 as its argument, it only writes both there, as the code has them now.
 """
 
+import enum
 import importlib
 import inspect
 import itertools
@@ -123,7 +124,7 @@ def _command(name, command):
             spellings = [option + " VALUE" * (not each.is_flag) for option in each.opts]
             shown = ", ".join(each.opts) + " VALUE" * (not each.is_flag)
         default = getattr(each.default, "value", each.default)
-        choices = [getattr(choice, "value", choice) for choice in getattr(each.type, "choices", ())]
+        choices = [choice.value for choice in type(each.default)] if isinstance(each.default, enum.Enum) else []
         facts += [f"({spelling}{f'={default}' * (not each.required)})" for spelling in spellings]
         facts += [f" takes {each.opts[0]} {choice}" for choice in choices]
         notes = [each.help, f"One of {', '.join(choices)}." * bool(choices), "Required." * each.required]

@@ -28,7 +28,16 @@ class Build(NamedTuple):
         }
         environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
         for command in (
-            ["cmake", "-S", ROOT, "-B", folder, "-G", "Ninja", *(f"-D{key}={value}" for key, value in settings.items())],
+            [
+                "cmake",
+                "-S",
+                ROOT,
+                "-B",
+                folder,
+                "-G",
+                "Ninja",
+                *(f"-D{key}={value}" for key, value in settings.items()),
+            ],
             ["cmake", "--build", folder, "--parallel", str(os.cpu_count())],
         ):
             done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)

@@ -1,4 +1,4 @@
-"""The process of one target: `worker NAME [libFuzzer's arguments]`. It goes on after an exception, and keeps its input."""
+"""The process of one target: `worker NAME [libFuzzer's arguments]`. It keeps what raises, and goes on."""
 
 import importlib
 import shutil

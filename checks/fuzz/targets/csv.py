@@ -4,7 +4,20 @@ import stoker
 from checks.fuzz.kit import by_kind, kind_of, same_however_chunked, saved
 from stoker.formats.text.framing import Syntax, frame
 
-WORDS = [b'"', b'""', b"\r\n", b", ", b"sep=;\n", b"\xef\xbb\xbf", b"NA", b"nan", b"true", b"1,234.5", b"1e400", b"0x1F"]
+WORDS = [
+    b'"',
+    b'""',
+    b"\r\n",
+    b", ",
+    b"sep=;\n",
+    b"\xef\xbb\xbf",
+    b"NA",
+    b"nan",
+    b"true",
+    b"1,234.5",
+    b"1e400",
+    b"0x1F",
+]
 WORDS += [b"9223372036854775808", b"2024-01-31T00:00:00.123456789+01:00", "\u2212".encode(), "\u00b2".encode()]
 OPTIONS = [
     {},

@@ -86,7 +86,9 @@ def _fitted(column, feature):
         return np.frombuffer(raw, leaf.dtype).reshape(leaf.shape).tolist()
     if kind == "ints" and np.array(values, np.int64).astype(leaf.dtype).tolist() != values:
         raise ValueError
-    shape = -1 if isinstance(leaf, Ragged) else (-1, *leaf.shape) if column.place is _native.Place.EITHER else leaf.shape
+    shape = (
+        -1 if isinstance(leaf, Ragged) else (-1, *leaf.shape) if column.place is _native.Place.EITHER else leaf.shape
+    )
     return np.fromiter(values, object, len(values)).reshape(shape).tolist()
 
 

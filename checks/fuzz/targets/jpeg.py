@@ -1,4 +1,4 @@
-"""JPEG: the header, the Huffman scan, and crops and resizes. libjpeg-turbo alone must give the same, damage included."""
+"""JPEG: the header, the Huffman scan, crops and resizes. libjpeg-turbo alone must give the same, damage included."""
 
 import io
 import os

@@ -5,6 +5,7 @@ The first byte picks among them. A file is made of pieces, most of which the tar
 
 import contextlib
 import gzip
+import itertools
 import shutil
 import struct
 import zlib
@@ -56,7 +57,7 @@ def seeds():
     yield from (bytes([STREAM, 0, 1]) + pack(framed([b"abc", b"d"])) for pack in (gzip.compress, zlib.compress))
     yield from (bytes([STORED, options]) + INDEX[:32] + INDEX[72:] for options in range(4))
     places = starts(PAYLOADS)
-    yield bytes([DALI, 0]) + b"".join(b"%d %d\n" % (a, b - a) for a, b in zip(places, places[1:], strict=False))
+    yield bytes([DALI, 0]) + b"".join(b"%d %d\n" % (a, b - a) for a, b in itertools.pairwise(places))
 
 
 def _piece(piece):

@@ -1,9 +1,10 @@
-"""WebDataset archives, whose checksums the target mends. Streaming, unpacking and indexing must give the same samples."""
+"""WebDataset archives, whose checksums the target mends. Streaming, unpacking and indexing must agree."""
 
 import gzip
 import io
 import shutil
 import tarfile
+from itertools import pairwise
 
 import stoker
 from checks.fuzz.kit import SCRATCH, by_kind, kind_of, saved, survivors
@@ -39,7 +40,7 @@ def run(data):
     data = b"".join(_mended(data[at : at + tar.BLOCK]) for at in range(0, len(data), tar.BLOCK))
     if kind < 2 or not tar.is_header(data[: tar.BLOCK]):
         found = [*tar.members(lambda offset, size: data[offset : offset + size], 0)]
-        assert all(a.offset <= b.offset for a, b in zip(found, found[1:], strict=False))
+        assert all(a.offset <= b.offset for a, b in pairwise(found))
     elif kind == 2:
         assert _samples(data) == _samples(gzip.compress(data, 1)), "it differs when compressed"
     else:

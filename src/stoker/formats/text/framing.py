@@ -115,7 +115,7 @@ def _long_row(data: bytes, start: int, syntax: Syntax, final: bool) -> Frames | 
         return None
     stop = data.find(b"\n", start, whole) % (whole + 1)  # `whole` in place of -1
     stop = data.find(b"\r", start, stop) % (stop + 1)
-    faults = {}
+    faults: dict[int, str] = {}
     if syntax.quoted and data.find(b'"', start, stop) >= 0:
         end = _end_of_row(_patterns(syntax), data, start, stop, whole, final)
         if end == _UNFINISHED:

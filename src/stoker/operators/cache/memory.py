@@ -88,7 +88,7 @@ class MemoryStore(Store):
         runs = table.locate(positions)
         segments: list[Any] = table.segments
         places = zip(runs.tolist(), (positions + table.bounds[runs, 2]).tolist(), strict=True)
-        items, size = [], 0
+        items, size = list[Any](), 0
         for run, number in places:
             segment = segments[run]
             size += segment.ends[number + 1] - segment.ends[number]
