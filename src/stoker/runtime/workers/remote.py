@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator
 from time import monotonic, perf_counter
 from typing import Any
@@ -41,7 +40,6 @@ class Remote:
             raise Unfit(f"it cannot be pickled ({type(error).__name__}: {error})", one_thread=True) from None
         self._name, self._crew, self._fix = name, crew, fix
         self._measured = False
-        self._measuring = threading.Lock()
         crew.expect(self.job.size, self.job.copied)
         POOL.admit(self.job)
 
