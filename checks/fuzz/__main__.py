@@ -1,4 +1,4 @@
-"""`python -m checks.fuzz [--minutes 10] [TARGET ...]` runs the targets side by side, and fails if any finds something.
+"""`python -m checks.fuzz [--minutes 10] [TARGET ...]` runs the targets, and fails if any finds something.
 
 Inputs that reach new code are kept under build/fuzz/TARGET, and the next run starts from them. Findings lie there too.
 They are tried again first, and go once they pass.
@@ -112,7 +112,8 @@ def main():
     known = [*TARGETS, THREADS]
     parser = argparse.ArgumentParser("python -m checks.fuzz", description=__doc__)
     parser.add_argument("targets", nargs="*", metavar="TARGET", help=f"of {', '.join(known)}; all by default")
-    parser.add_argument("--minutes", type=float, default=10, help="by the clock, for all side by side")
+    parser.add_argument("--minutes", type=float, default=10, help="by the clock, for each target")
+    parser.add_argument("--at-once", type=int, default=os.cpu_count(), help="targets; one for each core by default")
     options = parser.parse_args()
     names = list(dict.fromkeys(options.targets)) or known
     if unknown := set(names) - set(known):
@@ -124,7 +125,7 @@ def main():
     if THREADS in names:
         THREAD.make()
     runs = [Run(name, 60 * options.minutes) for name in names]
-    with ThreadPoolExecutor(len(runs)) as waiters:
+    with ThreadPoolExecutor(max(options.at_once, 1)) as waiters:
         list(waiters.map(lambda run: race(run) if run.name == THREADS else fuzz(run), runs))
     print("| target | minutes | CPU minutes | executions | edges covered | findings |\n" + "| --- " * 6 + "|")
     print(*(run.row() for run in runs), sep="\n")

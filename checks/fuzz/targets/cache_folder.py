@@ -12,7 +12,7 @@ FOLDER = SCRATCH / "cache"
 
 
 def _rows():
-    with loader(stoker.from_items(ROWS).cache(FOLDER)) as running:
+    with loader(stoker.from_sequence(ROWS).cache(FOLDER)) as running:
         return list(running)
 
 
