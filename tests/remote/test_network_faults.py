@@ -19,8 +19,10 @@ EVERY_WAY = ["tfrecord", "tfrecord.gz", "tar", "parquet", "csv", "packed.h5", "n
 
 
 def at_first(faults):
-    """Each request meets these faults in turn before it gets through."""
-    attempts = collections.defaultdict(lambda: itertools.cycle([*faults, None]))
+    """Each request meets these faults in turn before it gets through, and so does its first repeat.
+
+    Not every repeat, since equal requests side by side could then leave all the faults to one of them."""
+    attempts = collections.defaultdict(lambda: itertools.chain([*faults, None] * 2, itertools.repeat(None)))
     return lambda request: next(attempts[request.method, request.path, request.query, request.start, request.stop])
 
 

@@ -1,4 +1,4 @@
-"""Transforms of images and labels, to pass to `map`, or to call as `transform(element, rng=None)`.
+"""Transforms of images and labels, to pass to `map`, or to call as `fn(element, rng=None)`.
 
 Each takes a sample or a batch. `key` picks its field, by a name, a position or a path in a tuple, and `label` picks
 that of the labels. `boxes` and `masks` name fields that move with the pixels. `seed` keys the draws in a pipeline.

@@ -14,6 +14,7 @@ from stoker.formats.text.stream import PIECE_BYTES, Place
 from stoker.storage.files import Files
 
 SAMPLE_BYTES = 4 << 20
+SAMPLE_ROWS = 100_000  # A row takes some 250 bytes while it is looked at, however short it is.
 SAMPLED_FILES = 16
 _HEADER_BYTES = 16 << 10
 
@@ -34,13 +35,15 @@ def sample(files: Files, begin: Callable[[int], tuple[Syntax, Place]]) -> Iterat
             except DataError:
                 continue  # Reading reports it, at its place in the order.
             rows: list[str] = []
+            left = SAMPLE_ROWS // count
             for stretch in stretches(files, number, syntax, start):
                 within = int(stretch.offsets.searchsorted(start.offset + SAMPLE_BYTES // count)) or int(not rows)
+                within, left = min(within, left), left - within
                 kept = (
-                    row for place, row in enumerate(unpacked(stretch.rows)[:within]) if place not in stretch.failures
+                    row for place, row in enumerate(unpacked(stretch.rows[:within])) if place not in stretch.failures
                 )
                 rows += [row.decode(errors="replace") for row in kept]
-                if within < len(stretch.rows):
+                if within < len(stretch.rows) or left <= 0:
                     break
             has_rows |= bool(rows)
             yield number, rows
