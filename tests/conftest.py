@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -10,6 +11,14 @@ from benchmarks.proxy import proxy
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Tests run side by side, so an idle thread that spins takes a core from another test.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+
+
+def pytest_collection_finish():
+    """The frameworks have been imported, and every full collection would go through their millions of objects."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

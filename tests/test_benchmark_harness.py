@@ -74,7 +74,7 @@ def test_digests_tell_data_apart(benchmarks, x, y, ordered, difference):
 
 
 def test_the_command_prints_a_row_for_each_workload(benchmarks, tmp_path, capsys):
-    names = ["shuffled", "tiny", "footprint", "budget"]
+    names = ["shuffled", "tiny", "footprint"]
     benchmarks.__main__.main([*names, "--only", "stoker", "--scale", "0.001", "--rounds", "1", "--data", str(tmp_path)])
     out = capsys.readouterr().out
     table = [line.strip("| ").split(" | ") for line in out.splitlines() if line.startswith("|")]

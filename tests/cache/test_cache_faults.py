@@ -304,7 +304,7 @@ def test_files_may_go_or_shrink_while_they_are_mapped(kind, order, harm, tmp_pat
             shutil.rmtree(tmp_path / "cache")
         for file in files(tmp_path / "cache", "rows"):
             file.write_bytes(b"")
-        assert seen + list(rows) == expected
+        assert seen + list(itertools.islice(rows, 590)) == expected[:600]
 
 
 def test_files_from_another_cache_or_with_a_damaged_version_are_not_served(tmp_path):

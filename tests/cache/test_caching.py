@@ -21,7 +21,7 @@ from cache_kit import (
 )
 from naive import interpret, outcome
 from processes import run_script
-from programs import build, draw, loader_of, random_program, random_settings, through_json
+from programs import blocks, build, draw, loader_of, random_program, random_settings, through_json
 
 import stoker
 from stoker.operators.cache.store import Store
@@ -55,7 +55,7 @@ def test_repeat_reads_what_its_first_pass_stored(kind, path):
     assert square.taken() == list(range(50))
 
 
-@pytest.mark.parametrize("block", range(4))
+@pytest.mark.parametrize("block", blocks(0))
 def test_the_output_is_the_same_from_an_empty_a_partial_and_a_full_cache(block, tmp_path):
     for random in map(Random, range(100 * block, 100 * block + 25)):
         program = random_program(random, 4).then("cache", random.choice(["memory", "disk"]))

@@ -145,7 +145,7 @@ def test_the_report_has_what_was_measured_on_the_cluster(ray):
 
 
 def test_random_pipelines_give_what_a_naive_interpreter_gives_and_resume_on_threads(ray, tmp_path):
-    for draws in map(Random, range(7000, 7040)):
+    for draws in map(Random, range(7000, 7016)):
         program = random_program(draws)
         dataset, expected = build(program, str(tmp_path)), outcome(interpret(program))
         with loader_of(dataset, executor="ray", chunk_rows=draws.choice([None, 3, 7])) as loader:

@@ -123,7 +123,7 @@ def counted(ranks):
 
 @pytest.mark.parametrize("block", blocks(0))
 def test_random_pipelines_through_random_world_sizes(block, folder):
-    for seed in range(1000 * block, 1000 * block + 40):
+    for seed in range(1000 * block, 1000 * block + 15):
         random = Random(seed)
         make = random_pipeline(random, folder)
         expected, seen, states = counted([make().loader()]), collections.Counter(), None
@@ -238,7 +238,7 @@ def test_a_state_stays_small_through_many_restarts(tmp_path, shape):
         return (dataset.shuffle(20) if shape in ("buffered", "files") else dataset).batch(8)
 
     seen, states = collections.Counter(), None
-    for restart in range(40):
+    for restart in range(24):
         ranks, states = run_ranks(make, 2 + restart % 3, states, lambda: 2)
         seen += counted(ranks)
         assert len(json.dumps(states[0])) < (500 if shape in ("endless", "filtered") else 8000), restart

@@ -5,6 +5,7 @@ from random import Random
 import numpy as np
 import pytest
 from naive import plain
+from programs import blocks
 
 import stoker
 
@@ -73,7 +74,7 @@ def same_elements(ours, theirs):
 
 
 @pytest.mark.filterwarnings("ignore:skip.. after a shuffle")
-@pytest.mark.parametrize("block", range(4))
+@pytest.mark.parametrize("block", blocks(0))
 def test_random_chains_give_the_same_elements(tf, block):
     for random in map(Random, range(100 * block, 100 * block + 40)):
         numbers = np.arange(random.choice([1, 12, 41]))

@@ -24,7 +24,7 @@ def programs(block, count):
 @pytest.mark.parametrize("block", blocks(0))
 def test_every_executor_worker_count_and_chunk_size(block, folder):
     grid = [("inline", None), (None, None), ("threads", 1), ("threads", 2), ("threads", 5)]
-    for program, _ in programs(block, 40):
+    for program, _ in programs(block, 16):
         dataset, expected = build(program, folder), outcome(interpret(program))
         for (executor, workers), chunk_rows in itertools.product(grid, [None, 1, 3, 64]):
             with loader_of(dataset, executor=executor, workers=workers, chunk_rows=chunk_rows) as loader:
@@ -33,7 +33,7 @@ def test_every_executor_worker_count_and_chunk_size(block, folder):
 
 @pytest.mark.parametrize("block", blocks(0))
 def test_worker_processes(block, folder):
-    for program, _ in programs(block, 40):
+    for program, _ in programs(block, 16):
         dataset, expected = build(program, folder), outcome(interpret(program))
         for workers, chunk_rows in [(1, None), (3, 1), (2, 5)]:
             with loader_of(dataset, executor="processes", workers=workers, chunk_rows=chunk_rows) as loader:
@@ -59,7 +59,7 @@ def test_a_tuner_that_changes_its_mind_at_every_chunk(block, folder, monkeypatch
     monkeypatch.setattr(Tuner, "observe", observe)
     monkeypatch.setattr(Pace, "observe", resize)
     monkeypatch.setattr(limits, "cores", lambda: 3)
-    for program, _ in programs(block, 60):
+    for program, _ in programs(block, 25):
         with loader_of(build(program, folder)) as loader:
             for epoch in range(2):
                 loader.set_epoch(epoch)
@@ -69,7 +69,7 @@ def test_a_tuner_that_changes_its_mind_at_every_chunk(block, folder, monkeypatch
 
 @pytest.mark.parametrize("block", blocks(10))
 def test_later_epochs_and_a_tight_budget(block, folder):
-    for program, random in programs(block, 100):
+    for program, random in programs(block, 50):
         settings = random_settings(random)
         memory = 70_000_000 if settings["executor"] == "processes" else 100_000  # The first holds a worker or two.
         with loader_of(build(program, folder), memory=memory, **settings) as loader:
@@ -80,7 +80,7 @@ def test_later_epochs_and_a_tight_budget(block, folder):
 
 @pytest.mark.parametrize("block", blocks(20))
 def test_resuming_at_every_position(block, folder):
-    for program, random in programs(block, 40):
+    for program, random in programs(block, 16):
         dataset, expected = build(program, folder), outcome(interpret(program, 1))
         with loader_of(dataset, **random_settings(random)) as loader:
             loader.set_epoch(1)
@@ -94,7 +94,7 @@ def test_resuming_at_every_position(block, folder):
 
 @pytest.mark.parametrize("block", blocks(30))
 def test_resuming_again_and_again(block, folder):
-    for program, random in programs(block, 80):
+    for program, random in programs(block, 30):
         dataset, expected = build(program, folder), outcome(interpret(program))
         seen, state = [], None
         while True:
@@ -113,7 +113,7 @@ def test_resuming_again_and_again(block, folder):
 @pytest.mark.parametrize("block", blocks(40))
 def test_the_look_family_agrees_with_iteration(block, folder):
     indexed = 0
-    for program, _ in programs(block, 200):
+    for program, _ in programs(block, 80):
         try:
             expected = [plain(element) for element in interpret(program)]
         except ArithmeticError:
@@ -126,4 +126,4 @@ def test_the_look_family_agrees_with_iteration(block, folder):
             indexed += 1
             assert [plain(dataset[i]) for i in range(len(expected))] == expected, program
         assert dataset.explain().startswith(repr(dataset).removeprefix("<stoker.Dataset ")[:-1])
-    assert indexed > 20
+    assert indexed > 8

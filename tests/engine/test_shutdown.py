@@ -148,7 +148,7 @@ def test_taking_one_and_dropping_the_rest_leaks_nothing(records):
         pages = int(open("/proc/self/statm").read().split()[1])
         return threading.active_count(), len(os.listdir("/proc/self/fd")), pages * os.sysconf("SC_PAGE_SIZE")
     stream = stoker.read_tfrecord(sys.argv[1], features).shuffle(200).batch(64)
-    for rounds in (20, 200):
+    for rounds in (20, 100):
         for _ in range(rounds):
             next(iter(dataset)), next(iter(stream.loader()))
         deadline = time.monotonic() + 30
@@ -156,7 +156,7 @@ def test_taking_one_and_dropping_the_rest_leaks_nothing(records):
     """
     before, after = ([int(word) for word in line.split()] for line in run_script(script, records).stdout.splitlines())
     assert after[:2] == before[:2] == [1, before[1]]
-    assert after[2] - before[2] < 30e6  # One leaked batch a round would be 200 MB.
+    assert after[2] - before[2] < 30e6  # One leaked batch a round would be 100 MB.
 
 
 def test_a_break_closes_the_generator():

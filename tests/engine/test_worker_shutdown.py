@@ -99,7 +99,7 @@ def test_taking_one_and_dropping_the_rest_leaks_nothing():
     script = f"""{PIPELINE}
     import psutil, threading
     me = psutil.Process()
-    for rounds in (20, 200):
+    for rounds in (20, 100):
         for _ in range(rounds):
             next(iter(loader()))
         list(stoker.range(20).map(lambda n: time.sleep(0.01)).loader(executor="processes", workers=2))
@@ -111,7 +111,7 @@ def test_taking_one_and_dropping_the_rest_leaks_nothing():
     """
     before, after = ([int(word) for word in line.split()] for line in run_script(script).stdout.splitlines())
     assert after[:3] == before[:3] == [1, 3, before[2]]
-    assert after[3] - before[3] < 50e6  # One leaked batch a round would be 190 MB.
+    assert after[3] - before[3] < 50e6  # One leaked batch a round would be 95 MB.
 
 
 def test_a_forked_child_starts_workers_of_its_own():

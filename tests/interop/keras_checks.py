@@ -108,6 +108,7 @@ def test_endless_data_go_on_from_epoch_to_epoch_and_stop_with_fit():
     assert [batch for epoch in seen for batch in epoch] == planned(train.take(15), 1)[0]
 
 
+@once
 def test_a_loaded_state_shortens_only_the_first_epoch():
     train = rows().shuffle().batch(4)
     with train.loader() as loader:
@@ -163,6 +164,7 @@ def test_batches_may_be_on_the_device_already():
     assert fitted(train.to_keras("id", "zero"), epochs=2)[0] == planned(rows().shuffle().batch(4), 2)
 
 
+@once
 def test_mistakes_are_errors():
     model = tallying()
     with pytest.raises(stoker.StokerError, match=r"x='di', but a batch has only \['id', 'zero'\]"):

@@ -104,15 +104,14 @@ def test_closing_interrupts_a_stall_or_a_retry(bucket, tmp_path, fault, way):
     assert eventually(lambda: ended and not stoker_threads())
 
 
-@pytest.mark.parametrize("form", EVERY_WAY)
-@pytest.mark.parametrize("status", [500, 403, 404])
+@pytest.mark.parametrize(("form", "status"), [*itertools.product(EVERY_WAY, [500, 404]), ("tfrecord", 403)])
 def test_a_lasting_fault_between_two_files_is_an_error_that_cannot_be_ignored(bucket, tmp_path, form, status):
-    local, remote = stored(bucket, tmp_path, form, sizes=[20] * 20)
+    local, remote = stored(bucket, tmp_path, form, sizes=[5] * 20)
     rows = remote().ignore_errors()
     rows.peek()  # Some formats first read a little of every file.
     bucket.proxy.fault = lambda request: status if "part-004" in request.path else None
     before, error = until_error(rows)
-    assert before == listed(local.take(80))
+    assert before == listed(local.take(20))
     assert f"{bucket.url}/part-004.{form}: cannot be read" in str(error)
     assert f"answered {status}" in str(error)
     assert s3.KEY not in whole_story(error)

@@ -21,7 +21,8 @@ def test_rows_come_as_from_disk_in_order_mixed_and_under_a_small_budget(bucket, 
     expected = listed(local)
     assert len(expected) == 156 + 3 * (form == "txt")
     assert listed(remote()) == expected
-    assert listed(remote(), memory="3MB", executor="inline") == expected
+    assert listed(remote().take(40), memory="3MB", executor="inline") == expected[:40]  # It may fetch row by row.
+    assert listed(remote(), memory="3MB", executor="threads", workers=1) == expected
     assert listed(remote().shuffle(20)) == listed(local.shuffle(20))
 
 

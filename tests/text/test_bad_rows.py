@@ -104,7 +104,8 @@ def test_a_binary_file_is_refused(tmp_path, read):
 @pytest.mark.parametrize("packing", PACKERS)
 @pytest.mark.parametrize("read", [stoker.read_csv, stoker.read_text])
 def test_a_cut_file_gives_whole_rows_then_an_error_then_the_next_file(tmp_path, packing, read):
-    lines = ["words", *(f"w{random.Random(n).random()}" for n in range(60_000))]
+    draws = random.Random(0)
+    lines = ["words", *(f"w{draws.random()}" for _ in range(60_000))]
     data = PACKERS[packing]("\n".join(lines).encode())
     save(tmp_path / "1", data[: len(data) * 19 // 20])
     save(tmp_path / "2", "words\nlast\n")

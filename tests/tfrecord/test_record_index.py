@@ -163,7 +163,8 @@ def test_offsets_in_memory_count_against_the_budget_and_give_way_to_a_small_one(
             records = iter(loader)
             next(records)
             assert (loader._resources.ledger.charged() >= 8 * 40_000) == charged
-            assert len(list(records)) == 39_999
+        with raw(path).shuffle().batch(1000).loader(memory=memory) as loader:
+            assert sum(map(len, loader)) == 40_000
 
 
 def test_an_index_that_another_process_writes_again_just_after_this_one_is_used(tmp_path, monkeypatch):
