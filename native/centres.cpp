@@ -8,7 +8,8 @@
 namespace stoker {
 namespace {
 
-using Doubles = double __attribute__((vector_size(32), aligned(8), may_alias));
+// A typedef, since clang ignores a lower alignment in an alias.
+typedef double Doubles __attribute__((vector_size(32), aligned(8), may_alias));
 constexpr size_t kRowsInTask = 16, kCentresInTask = 32;
 
 STOKER_ALSO_AVX2 double block_distance(const double* a, const double* b, size_t width) {

@@ -23,7 +23,8 @@
 namespace stoker {
 namespace {
 
-using Floats = float __attribute__((vector_size(32), aligned(4), may_alias));
+// A typedef, since clang ignores a lower alignment in an alias.
+typedef float Floats __attribute__((vector_size(32), aligned(4), may_alias));
 using Half = uint16_t __attribute__((may_alias));
 
 constexpr double kRounding = 0x1p-19;

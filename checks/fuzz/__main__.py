@@ -9,7 +9,6 @@ import os
 import re
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +21,7 @@ from checks.fuzz.targets import TARGETS
 THREADS = "threads"
 _MOST_CRASHES = 5
 _PYTHON_NICENESS = 6
+_STARTER = ("setarch", "-R", "nice")  # Older sanitizers crash where addresses are very random.
 _LIMITS = ("-timeout=300", "-malloc_limit_mb=256", "-rss_limit_mb=3000")
 
 
@@ -46,7 +46,7 @@ class Run:
         start, log = time.monotonic(), self.folder / "log"
         with tempfile.TemporaryDirectory() as scratch, log.open("wb") as output:
             child = subprocess.Popen(
-                ["nice", f"-n{niceness}", "env", *environment, sys.executable, "-m", *map(str, arguments)],
+                [*_STARTER, f"-n{niceness}", "env", *environment, sys.executable, "-m", *map(str, arguments)],
                 cwd=ROOT,
                 env=os.environ | {"STOKER_CACHE_DIR": scratch, "OPENBLAS_NUM_THREADS": "1"},
                 stdout=output,
@@ -93,8 +93,7 @@ def fuzz(run):
 
 
 def race(run):
-    machine = sysconfig.get_platform().rpartition("-")[2]
-    asked = ["clang++", f"-print-file-name=libclang_rt.tsan-{machine}.so"]
+    asked = ["g++", "-print-file-name=libtsan.so"]  # That of clang 14 crashes when it is preloaded.
     runtime = subprocess.run(asked, check=True, capture_output=True, text=True).stdout.strip()
     # Without libstdc++ there from the start, the runtime could not pass on an exception.
     environment = [f"LD_PRELOAD={runtime}:libstdc++.so.6", "TSAN_OPTIONS=halt_on_error=1"]

@@ -1,10 +1,12 @@
 """The process of one target: `worker NAME [libFuzzer's arguments]`. It keeps what raises, and goes on."""
 
+import gc
 import importlib
 import shutil
 import sys
 import time
 import traceback
+import types
 import warnings
 
 import atheris
@@ -16,16 +18,26 @@ _SLOW_SECONDS = 5  # of CPU. libFuzzer's own limit is by the clock, and so must 
 _UNPACKED_BYTES = 4 << 20  # in place of 1 GiB, so that an allocation which the limit misses stands out
 
 
+def _instrument(files):
+    """Function by function: atheris's import hook takes only whole packages, and none that is installed as editable."""
+    functions = [
+        each for each in gc.get_objects() if type(each) is types.FunctionType and each.__code__.co_filename in files
+    ]
+    assert functions or not files, "the Stoker that is imported is not that of this checkout"
+    for function in functions:
+        atheris.instrument_func(function)
+
+
 def _load(name):
     sys.path += [str(folder) for folder in (ROOT / "tests").iterdir() if folder.is_dir()]
     source = ROOT / "src"
     files = [file for pattern in TARGETS[name].guides.split() for file in (source / "stoker").glob(pattern)]
     guides = [".".join(file.relative_to(source).with_suffix("").parts) for file in files]
     native = ADDRESS.install()
-    with atheris.instrument_imports(include=[*guides, "stoker._native"], enable_loader_override=False):
-        importlib.import_module("stoker")._native = native
-        for module in guides:
-            importlib.import_module(module.removesuffix(".__init__"))
+    importlib.import_module("stoker")._native = native
+    for module in guides:
+        importlib.import_module(module.removesuffix(".__init__"))
+    _instrument(set(map(str, files)))
     importlib.import_module("stoker.formats.loading.limits").UNPACKED_BYTES = _UNPACKED_BYTES
     return importlib.import_module(f"checks.fuzz.targets.{name}")
 

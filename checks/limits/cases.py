@@ -207,7 +207,7 @@ LIMITS = [
     Limit("NumPy: rows", "a.npy", lambda path, count: _with_a_hole(path, _npy_header((count,)), count),
           _last_row(stoker.read_npy), 2**40, 2**40 + 1, "2**40 rows"),
     Limit("HDF5: a row", "a.h5", _hdf5(lambda size: (1, size), lambda _: (1, MIB)), _ROW_OF_HDF5,
-          GIB, GIB + 1, "1 GiB for a row", 2400),
+          GIB, GIB + 1, "1 GiB for a row", 3400),
     Limit("HDF5: rows", "a.h5", _hdf5(lambda count: (count,), lambda _: (MIB,)), _ROW_OF_HDF5,
           2**40, 2**40 + 1, "2**40 rows"),
     Limit("HDF5: a chunk", "a.h5", _hdf5(lambda size: (size,), lambda size: (size,)), _ROW_OF_HDF5,

@@ -1,5 +1,8 @@
 """Every screen, and the search through torch, gives the labels of a float64 search."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 from kmeans_kit import blobs, squares
@@ -111,3 +114,10 @@ def test_a_screen_that_fails_its_check_is_not_used(monkeypatch):
     monkeypatch.setattr(_native, "screens", lambda: ["portable-float32", "broken"])
     with pytest.warns(UserWarning, match="broken screen gave wrong labels"):
         assert search.best_screen.__wrapped__() == "portable-float32"
+
+
+def test_no_kernel_lowers_an_alignment_in_a_way_that_only_gcc_heeds():
+    """Clang ignores it in a `using` alias, and its build then crashes on any row that is not aligned."""
+    sources = list((Path(__file__).parents[2] / "native").rglob("*.[ch]*"))
+    assert sources
+    assert [path.name for path in sources if re.search(r"\busing \w+ =[^;]*aligned\(", path.read_text())] == []

@@ -118,6 +118,8 @@ def test_a_wild_size_is_refused_before_it_is_allocated():
         assert "takes 8,000,000,000 bytes" in str(refusal(header((10**9,)), "a.npy"))
         assert "takes 8,000,000,000 bytes" in str(refusal(zipped({"x.npy": header((10**9,))}), "a.npz"))
         assert "(-1,)" in str(refusal(header((-1,)) + bytes(8), "a.npy"))
+        long = b"\x93NUMPY\2\0" + struct.pack("<I", 100_001)
+        assert "100,001 bytes, and the limit is 100,000" in str(refusal(long, "a.npy"))
         assert "limit" in str(refusal(overstated, "a.npz"))
         assert "CRC" in str(refusal(understated, "a.npz"))
 

@@ -204,6 +204,21 @@ def test_ply_strips_become_triangles_that_face_one_way(tmp_path, form):
     assert mesh["faces"].tolist() == [[0, 1, 2], [2, 1, 3], [4, 0, 1]]
 
 
+def test_triangles_of_strips_beside_coloured_faces_have_rows_with_no_colour(tmp_path):
+    properties = [
+        "list uchar int vertex_indices",
+        "list uchar float texcoord",
+        "uchar red",
+        "uchar green",
+        "uchar blue",
+    ]
+    faces = (properties, [[[0, 1, 4], [0.5] * 6, 255, 0, 0]])
+    strips = (["list int int vertex_indices"], [[[0, 1, 2, 3]]])
+    mesh = loaded(tmp_path, "a.ply", ply({"vertex": (XYZ, PYRAMID), "face": faces, "tristrips": strips}, "ascii"))
+    np.testing.assert_array_equal(mesh["face_colors"], [[1, 0, 0, 1], *[[np.nan] * 4] * 2])
+    np.testing.assert_array_equal(mesh["corner_uv"][:, 0, 0], [0.5, np.nan, np.nan])
+
+
 @pytest.mark.parametrize("line_end", [b"\n", b"\r\n", b"\r"])
 @pytest.mark.parametrize("first", [10, 13, 32])
 def test_binary_ply_data_may_start_with_what_looks_like_a_line_break(tmp_path, line_end, first):

@@ -80,6 +80,8 @@ def header(head: bytes) -> tuple[int, tuple[int, ...], np.dtype[Any], bool]:
         version = npy.read_magic(file)
         if version not in ((1, 0), (2, 0), (3, 0)):
             raise ValueError(f"version {version} is unknown")
+        if (size := int.from_bytes(head[8 : 10 if version == (1, 0) else 12], "little")) > HEADER_BYTES:
+            raise ValueError(f"it takes {size:,} bytes, and the limit is {HEADER_BYTES:,}")
         read = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
         shape, fortran, dtype = read(file, max_header_size=HEADER_BYTES)
         if version == (3, 0):  # It differs in having UTF-8 field names, which no public reader of headers decodes.
