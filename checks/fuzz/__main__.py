@@ -22,7 +22,7 @@ THREADS = "threads"
 _MOST_CRASHES = 5
 _PYTHON_NICENESS = 6
 _STARTER = ("setarch", "-R", "nice")  # Older sanitizers crash where addresses are very random.
-_LIMITS = ("-timeout=300", "-malloc_limit_mb=256", "-rss_limit_mb=3000")
+_LIMITS = ("-timeout=300", "-rss_limit_mb=3000")
 
 
 class Run:
@@ -61,7 +61,7 @@ class Run:
     def keep(self, name, output):
         """A failure, with its input if libFuzzer has saved that."""
         (self.folder / "findings" / name).touch()
-        (self.folder / "findings" / f"{name}.txt").write_text(output[-20_000:])
+        (self.folder / "findings" / f"{name}.txt").write_text(output[-60_000:])
 
     def row(self):
         figures = f"{self.clock / 60:.1f} | {self.cpu / 60:.1f} | {self.executions:,} | {self.edges or '-'}"
@@ -72,7 +72,8 @@ def fuzz(run):
     target, folder = TARGETS[run.name], run.folder
     environment = [
         f"LD_PRELOAD={Path(find_spec('atheris').origin).parents[1] / 'asan_with_fuzzer.so'}",
-        "ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=32:malloc_context_size=4",  # Python frees little at exit.
+        # Python frees little at exit.
+        "ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=32:malloc_context_size=4:allocator_may_return_null=1",
         "UBSAN_OPTIONS=print_stacktrace=1",
     ]
     for _ in range(_MOST_CRASHES):
@@ -80,6 +81,7 @@ def fuzz(run):
             *("checks.fuzz.worker", run.name, folder / "corpus", folder / "seeds", *_LIMITS),
             f"-max_total_time={max(round(run.seconds - run.clock), 1)}",
             f"-max_len={target.most_bytes}",
+            f"-malloc_limit_mb={target.malloc_mb}",
             f"-artifact_prefix={folder / 'findings'}/",
             "-report_slow_units=300",
             "-print_final_stats=1",

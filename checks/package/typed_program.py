@@ -11,7 +11,7 @@ assert_type(batches, stoker.Dataset)
 with batches.loader(memory="1GB") as loader:
     assert_type(loader, stoker.Loader)
     assert_type(loader.state_dict(), dict[str, Any])
-    assert_type(loader.report().input_bound, bool)
+    assert_type(loader.report().input_bound, bool | None)
 
 # Names that are imported on first use.
 assert_type(stoker.transforms.Resize(8), stoker.transforms.Resize)

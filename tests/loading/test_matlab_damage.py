@@ -103,6 +103,15 @@ def test_a_cell_that_contains_itself_is_refused():
     assert "contains itself" in str(refusal(hdf5_file(fill), "a.mat"))
 
 
+def test_v73_refuses_a_chunk_that_is_too_short_and_does_not_read_past_it():
+    def fill(file):
+        classed(file.create_dataset("x", (3, 3), "f8", chunks=(3, 3)), "double").id.write_direct_chunk(
+            (0, 0), bytes(20)
+        )
+
+    assert "its chunks hold 20 bytes in place of 72" in str(refusal(hdf5_file(fill), "a.mat"))
+
+
 def test_v73_reads_no_other_file(tmp_path):
     (tmp_path / "other.bin").write_bytes(bytes(8))
     (tmp_path / "other.mat").write_bytes(save({"x": np.eye(2)}, "7.3"))

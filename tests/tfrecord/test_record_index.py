@@ -1,5 +1,6 @@
 import os
 import shutil
+import struct
 
 import pytest
 from tfrecord_kit import flipped, numbered, raw, read, resumed, save, states, survivors, until_error
@@ -77,6 +78,16 @@ def test_a_damaged_index_is_rebuilt(tmp_path, cache_folder, sizes):
     for content in [*(flipped(good, at) for at in range(len(good))), *(good[:size] for size in range(0, len(good), 5))]:
         file.write_bytes(content)
         assert shuffled(path) == expected
+
+
+@pytest.mark.parametrize(("count", "stride"), [(1 << 62, -(1 << 60)), (1 << 40, 21), (2, 21), (-3, -21), (0, 0)])
+def test_an_index_whose_sound_header_does_not_fit_the_file_is_rebuilt(tmp_path, cache_folder, count, stride):
+    path = save(tmp_path / "data", numbered([5, 5, 5]))
+    expected = shuffled(path)
+    (file,) = cache_folder.rglob("*.index")
+    header = file.read_bytes()[:16] + struct.pack("<qq", count, stride) + file.read_bytes()[32:64]
+    file.write_bytes(header + struct.pack("<Q", stoker._native.crc32c(header)))
+    assert shuffled(path) == expected
 
 
 def test_an_index_folder_gives_random_access_and_travels_with_the_data(tmp_path, path, scans, cache_folder):

@@ -10,6 +10,7 @@ class Target(NamedTuple):
     guides: str  # patterns under src/stoker for the Python whose coverage guides it, beside that of all the C++
     most_bytes: int = 2048
     native: bool = False  # It reaches a parser in C++, and gets more of a CPU that is shared.
+    malloc_mb: int = 256  # the most in one call
 
 
 TARGETS = {
@@ -20,7 +21,7 @@ TARGETS = {
     "jpeg": Target("", native=True),
     "cache_folder": Target("operators/cache/[df][io][sl]*.py", 64),
     "mat": Target("formats/loading/mat/*.py"),
-    "mat73": Target("formats/loading/mat/*.py", 16384),
+    "mat73": Target("formats/loading/mat/*.py", 16384, malloc_mb=2**31 - 1),  # HDF5 asks before it checks.
     "wav": Target("formats/loading/wav.py", 256),
     "npy": Target("formats/loading/arrays.py formats/arrays/npy.py", 1024),
     "documents": Target("formats/loading/[dkr]*.py", 512),

@@ -77,6 +77,10 @@ def _pages(offsets: Array) -> bytes:
     return pages.tobytes()
 
 
+def _bytes_of_pages(count: int) -> int:
+    return 8 * _PAGE_WORDS * -(-count // _PAGE_RECORDS)
+
+
 class RecordIndex:
     """Another format whose records lie end to end gives its own `magic` and `_starts`."""
 
@@ -214,13 +218,18 @@ class RecordIndex:
             return None
         if version > VERSION:
             raise DataError(later_format(f"The index {path}", version, VERSION, "delete it to have it rebuilt"), path)
-        return (offsets_crc, count, stride) if (version, tuple(saved)) == (VERSION, stamp) else None
+        size = stamp[0]
+        fits = 0 < count <= size and (not stride or count * stride == size)
+        return (offsets_crc, count, stride) if fits and (version, tuple(saved)) == (VERSION, stamp) else None
 
     def _parsed(self, path: str, data: bytes, stamp: tuple[int, ...], size: int) -> _Entry | None:
         header, offsets = self._header(path, data[: _HEADER.size], stamp), data[_HEADER.size :]
-        if header is None or zlib.crc32(offsets) != header[0]:
+        if header is None:
             return None
-        return _Entry(header[1], size, header[2], offsets or None)
+        offsets_crc, count, stride = header
+        if zlib.crc32(offsets) != offsets_crc or len(offsets) != (0 if stride else _bytes_of_pages(count)):
+            return None
+        return _Entry(count, size, stride, offsets or None)
 
     def _load(self, path: str, stamp: tuple[int, ...], size: int) -> _Entry | None:
         try:
@@ -231,7 +240,7 @@ class RecordIndex:
                 if stride:
                     return _Entry(count, size, stride)
                 status = os.fstat(file.fileno())
-                if status.st_size != _HEADER.size + 8 * _PAGE_WORDS * -(-count // _PAGE_RECORDS):
+                if status.st_size != _HEADER.size + _bytes_of_pages(count):
                     return None
                 if status.st_size <= self._room:
                     offsets = file.readall()

@@ -134,6 +134,10 @@ class _Reader:
             raise ValueError("its values lie in another file, which is never opened")
         if not _FILTERS.issuperset(layout.get_filter(number)[0] for number in range(layout.get_nfilters())):
             raise ValueError("it is compressed in a way that MATLAB does not use")
+        if node.chunks and not layout.get_nfilters():  # HDF5 would read on past the end of a short chunk.
+            needed = node.id.get_num_chunks() * math.prod(node.chunks) * node.id.get_type().get_size()
+            if (stored := node.id.get_storage_size()) != needed:
+                raise ValueError(f"its chunks hold {stored:,} bytes in place of {needed:,}")
         if references:
             sound = self._h5py.check_ref_dtype(dtype) is self._h5py.Reference
         elif dtype.names == ("real", "imag"):
