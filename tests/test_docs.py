@@ -147,7 +147,7 @@ def test_calls_in_running_text_name_arguments_that_exist():
     owners = (stoker.Dataset, stoker, transforms, KMeans)
     for page in PAGES:
         for code in page.inline_code:
-            for name, arguments in re.findall(r"(\w+)\(([^()]*=[^()]*)\)", code):
+            for name, arguments in re.findall(r"(?<!trainer\.)(?<!data\.Dataset\.)\b(\w+)\(([^()]*=[^()]*)\)", code):
                 if call := next((getattr(owner, name) for owner in owners if name in dir(owner)), None):
                     named = set(re.findall(r"(\w+)=", arguments))
                     assert named <= inspect.signature(call).parameters.keys(), f"{page}: {code}"

@@ -20,7 +20,7 @@ _KEY = "stoker"
 
 
 class LoaderState(_Callback):  # type: ignore[misc]
-    """Makes `fit(ckpt_path=)` go on from the batch after the checkpoint, at any world size.
+    """Makes `trainer.fit(ckpt_path=)` go on from the batch after the checkpoint, at any world size.
 
     The training data must be `dataset.to_torch()`, alone or in a DataLoader with no workers.
     """
