@@ -100,6 +100,7 @@ def _serve(line):
     import torch.distributed as dist
 
     warnings.simplefilter("error")
+    warnings.filterwarnings("ignore", ".* do not divide evenly")
     while True:
         work, rank, world, store, os.environ["STOKER_CACHE_DIR"] = pickle.loads(line.recv_bytes())
         # A file, since torch's TCP store would listen on every interface.

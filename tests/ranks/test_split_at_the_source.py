@@ -193,3 +193,14 @@ def test_a_shard_within_a_ranks_stream_refuses_another_world_size():
     assert [next(iter(own)) for own in loaders] == [2, 1]
     with pytest.raises(stoker.StateError, match="Resume on 2 ranks"):
         loader(0, 3).load_state_dict([own.state_dict() for own in loaders])
+
+
+@pytest.mark.filterwarnings("error")
+def test_files_that_divide_so_badly_that_much_is_dropped_get_a_warning(tmp_path):
+    rows = read_numbers(write_files(tmp_path, [20] * 5))
+    with pytest.warns(UserWarning, match=r"5 files do not divide evenly among 3 ranks.*about 40% of each epoch"):
+        rows.distribute(0, 3, even="drop")
+    assert len(list(rows.distribute(2, 3))) == 20
+    assert len(rows.shuffle().distribute(0, 3, even="drop")) == 33
+    rows.distribute(0, 3, even="pad")
+    rows.distribute(0, 5, even="drop")

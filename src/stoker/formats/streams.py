@@ -22,6 +22,8 @@ from stoker.runtime.frozen import frozen
 from stoker.runtime.shares import Dealt, Share
 from stoker.storage.compression import SIGNATURE_BYTES, identify
 
+_WORTH_A_WARNING = 0.1  # of an epoch, left out
+
 
 @frozen
 class FileStream(FileSource):
@@ -99,15 +101,25 @@ class FileStream(FileSource):
     def for_rank(self, share: Share) -> Node:
         return dataclasses.replace(self, own=share) if self.own else self
 
-    def shared_splits(self) -> str | None:
+    def badly_dealt(self, even: str | None) -> str | None:
         if self.own is None:
             return None
-        count = sum(self.size_left(split, None) > 0 for split in self.split_order())
-        if count >= self.own.world:
+        world, sizes = self.own.world, {split: self.size_left(split, None) for split in self.split_order()}
+        if (count := sum(size > 0 for size in sizes.values())) < world:
+            return (
+                f"There are fewer {self.split_name} ({count}) than ranks ({world}), so every rank goes through "
+                f"them all and keeps a stride of the {self.row_name}s. {self.more_splits}"
+            )
+        if even != "drop":
+            return None
+        works = Splits(list(sizes), lambda split, state: sizes[split], None, 0).assign(dict.fromkeys(sizes), world)
+        loads = [sum(sizes[split] for split in work.starts) for work in works]
+        if (lost := 1 - world * min(loads) / sum(loads)) < _WORTH_A_WARNING:
             return None
         return (
-            f"There are fewer {self.split_name} ({count}) than ranks ({self.own.world}), so every rank goes through "
-            f"them all and keeps a stride of the {self.row_name}s. {self.more_splits}"
+            f"The {count} {self.split_name} do not divide evenly among {world} ranks, so even='drop' will "
+            f"leave out about {lost:.0%} of each epoch, to judge by their sizes. "
+            f"{self.more_splits} Or use even='pad'."
         )
 
     def hinted(self, hints: Hints) -> tuple[Node, Hints]:

@@ -84,7 +84,7 @@ class Distribute(Node):
         return self.split.gather(tags, context)
 
     def waste(self) -> str | None:
-        """Why each rank will read more than its own bytes, if it will and need not."""
+        """Why ranks will read more than their own bytes, or drop much, if they will and need not."""
         for node in self.split.walk() if self.found.world > 1 else ():
             if isinstance(node, Stride) and not isinstance(node.parent, FromGenerator):
                 return (
@@ -96,7 +96,7 @@ class Distribute(Node):
                     f"{node.stage} is given fewer elements ({count}) than there are ranks, so some ranks get nothing. "
                     "Give all the files to the reader itself, which can share a file between ranks."
                 )
-            if reason := node.shared_splits():
+            if reason := node.badly_dealt(self.even):
                 return reason
         return None
 

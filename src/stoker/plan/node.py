@@ -293,8 +293,8 @@ class Node:
         """A source that reads only this rank's files, if it has files."""
         return None
 
-    def shared_splits(self) -> str | None:
-        """A warning, if it has fewer files than there are ranks."""
+    def badly_dealt(self, even: str | None) -> str | None:
+        """A warning, if its files are too few to give each rank about as much."""
         return None
 
     def resolved(self) -> Node:
