@@ -37,7 +37,7 @@ base classes of anything but an error, and the wording of messages, of `explain(
 MODULES = ["stoker", "stoker.transforms", "stoker.cluster", "stoker.models", "stoker.interop.lightning"]
 # Classes that users are handed, and do not import.
 RESULTS = {
-    "diagnose.report": ["Report", "Stage", "Advice", "Line", "Frame", "Gpu"],
+    "diagnose.report": ["Stage", "Advice", "Line", "Frame", "Gpu"],
     "diagnose.watch": ["Watched"],
     "sources.images": ["LabelledImages"],
     "models.comparison": ["Figures", "OutputError"],
@@ -46,7 +46,7 @@ VARIABLES = {
     "STOKER_CACHE_DIR": "The folder for indexes, in place of the user's cache folder.",
     "STOKER_RAY_WAIT_SECONDS": "How long a pass waits for a free CPU on a Ray cluster. The default is 60.",
 }
-_NOT_BUILT_BY_USERS = {"Dataset", "Loader", "Skipped", "ShrinkReport"}
+_NOT_BUILT_BY_USERS = {"Dataset", "Loader", "Report", "Skipped", "ShrinkReport"}
 # What only the engine, the report's page or Lightning asks of an object.
 _PRIVATE = re.compile(
     r"Predict\.(step|fingerprinted)|LoaderState\.on_\w+|ShrinkReport\.asked_to_prune|Report\.timeline|Stage\.stacks"

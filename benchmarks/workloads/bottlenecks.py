@@ -161,7 +161,7 @@ def _arrays(given: Given) -> Any:
 
 PLANTED = (
     Case(_generator, 0.005, "from_generator(samples)", "generator"),
-    Case(_call_for_each_row, 0.003, "standardise", "vectorise"),
+    Case(_call_for_each_row, 0.003, "standardise", "vectorize"),
     Case(_same_work_each_epoch, 0.004, "decode", "cache", keeps_copy=True),
     Case(_late_filter, 0.005, "decode", "filter"),
     Case(

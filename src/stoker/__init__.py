@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from stoker import cluster as cluster
     from stoker import models as models
     from stoker import transforms as transforms
+    from stoker.diagnose.report import Report
     from stoker.diagnose.watch import watch
     from stoker.machine.binding import bind_cpus
     from stoker.sources.images import read_image_folder
@@ -47,6 +48,7 @@ __all__ = [
     "Ragged",
     "RaggedArray",
     "Raw",
+    "Report",
     "Skipped",
     "StateError",
     "Steps",
@@ -76,7 +78,12 @@ __all__ = [
 ]
 
 # Imported on first use, since most programs never need them.
-_LATER = {"bind_cpus": "machine.binding", "read_image_folder": "sources.images", "watch": "diagnose.watch"}
+_LATER = {
+    "Report": "diagnose.report",
+    "bind_cpus": "machine.binding",
+    "read_image_folder": "sources.images",
+    "watch": "diagnose.watch",
+}
 _PACKAGES = ("cluster", "models", "transforms")
 
 if not TYPE_CHECKING:  # Or a type checker would let every misspelt name pass.

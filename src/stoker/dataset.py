@@ -50,6 +50,7 @@ from stoker.runtime.chunk import ENDLESS, new_tags
 from stoker.runtime.memory import parse_size
 from stoker.runtime.run import Settings
 from stoker.storage.paths import Path
+from stoker.words import printable
 
 _LOOKING = Settings(executor="inline")
 
@@ -501,7 +502,7 @@ class Dataset:
         return Loader(self._node, Settings()).explain()
 
     def __repr__(self) -> str:
-        return f"<stoker.Dataset {chain_label(self._node)}>"
+        return f"<stoker.Dataset {printable(chain_label(self._node))}>"
 
 
 class NoRandomAccess(PipelineError, TypeError):

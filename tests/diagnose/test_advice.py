@@ -73,13 +73,13 @@ def test_what_slowed_the_run_beyond_its_costs_slows_the_prediction_too():
 
 def test_a_cheap_call_for_each_row_is_moved_after_the_batch():
     ops = [source(rows=1000), function("scale", 5, rows=1000, row_bytes=64)]
-    advice = first(costs(ops, [THREAD], each=5, step=1), "vectorise", 1000)
+    advice = first(costs(ops, [THREAD], each=5, step=1), "vectorize", 1000)
     assert advice.code == ".batch(10).map(scale)"
 
 
 def test_large_rows_gain_nothing_from_a_call_for_each_batch():
     ops = [source(rows=1000), function("scale", 40, rows=1000, row_bytes=100_000)]
-    assert "vectorise" not in [advice.kind for advice in advise(costs(ops, [PROCESSES], each=10, step=1))]
+    assert "vectorize" not in [advice.kind for advice in advise(costs(ops, [PROCESSES], each=10, step=1))]
 
 
 def decoding(row_bytes, **more):

@@ -121,3 +121,12 @@ def test_a_path_that_cannot_be_saved_is_refused_before_the_script_runs(tmp_path)
     done = profile(tmp_path, "print('ran')", options=("--save", tmp_path / "missing" / "a.html"))
     assert (done.returncode, done.stdout) == (1, "")
     assert "is not a folder" in done.stderr
+
+
+def test_each_rank_saves_its_own_report(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    profile(tmp_path, "list(stoker.range(9).distribute())", options=("--save", tmp_path / "run.json"))
+    [saved] = tmp_path.glob("*.json")
+    assert saved.name == "run-rank1.json"
+    assert json.loads(saved.read_text())["pipeline"] == "range(9).distribute(1, 3)"

@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import re
 import sqlite3
 import threading
 import time
@@ -297,3 +298,47 @@ def test_a_bucket_is_shown_as_storage_with_the_bytes_read(bucket, tmp_path):
         report = train(loader, epochs=2)
     assert sum(stage.storage_bytes for stage in report.stages) >= 2 * 40_000
     assert sum(stage.storage_seconds for stage in report.stages) > 0
+
+
+def test_input_is_not_called_fine_while_it_keeps_the_gil_from_the_step():
+    def spinning():
+        while True:
+            end = time.perf_counter() + 0.02
+            while time.perf_counter() < end:
+                pass
+            yield 0
+
+    with stoker.from_generator(spinning).loader() as loader:
+        for _ in itertools.islice(loader, 40):
+            for _ in range(6):  # Each time it must take the GIL back.
+                time.sleep(0.0001)
+        report = loader.report()
+    assert report.input_bound or report.verdict.startswith("Input may be slowing the step")
+    assert "stoker.range(n).map(" in str(report) or report.bottleneck.name == "from_generator(spinning)"
+
+
+def cache_advice(dataset):
+    with dataset.map(slow).loader(executor="threads", workers=1) as loader:
+        list(itertools.islice(loader, 20))
+        return [advice for advice in loader.report().advice if advice.kind == "cache"]
+
+
+@pytest.mark.parametrize("rows", [stoker.range(100).shuffle(), stoker.from_generator(lambda: range(100)).shuffle(9)])
+def test_a_cache_is_advised_only_where_the_same_samples_would_come(rows):
+    [advice] = cache_advice(rows.repeat())
+    assert re.fullmatch(r"\.map\(slow\)\.cache\(.*\)\.shuffle\(9?\)\.repeat\(\)", advice.code)
+    assert "rank" not in advice.text
+    assert "Each rank then keeps one share" in cache_advice(rows.distribute(0, 2))[0].text
+    assert cache_advice(rows.take(50).repeat()) == []
+    assert cache_advice(stoker.mix([rows.repeat(), stoker.range(7).repeat()])) == []
+
+
+def test_names_stay_text_in_a_plan_and_a_repr():
+    def same(number):
+        return number
+
+    same.__name__ = "a\x1b[31m\nb"
+    dataset = stoker.range(3).map(same)
+    for text in (dataset.explain(), repr(dataset)):
+        assert r"map(a\x1b[31m\nb)" in text
+        assert "\x1b" not in text

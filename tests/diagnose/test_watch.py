@@ -1,5 +1,6 @@
 """`stoker.watch`, and the GPU's utilisation from a stand-in for NVML."""
 
+import contextlib
 import sys
 import threading
 import time
@@ -103,7 +104,7 @@ def test_gpus_are_measured_during_the_run_and_not_after_it(nvml, wrap):
         thread.join(30)
     nvml.busy = 0
     report = loader.report()
-    assert [(gpu.index, gpu.utilisation) for gpu in report.gpus] == [(0, 0.25), (1, 0.9)]
+    assert [(gpu.index, gpu.utilization) for gpu in report.gpus] == [(0, 0.25), (1, 0.9)]
     assert "GPU 0 (H100) was busy 25% of the time, with 2 GB of 80 GB in use." in str(report)
     assert not nvml.users
 
@@ -118,3 +119,20 @@ def test_only_visible_gpus_are_shown(nvml, monkeypatch, mask, shown):
 def test_a_driver_that_is_missing_costs_only_the_gpu_line(nvml):
     nvml.nvmlInit = lambda: time.no_such_library
     assert train(stoker.watch(slow(number) for number in range(15))).gpus == ()
+
+
+def test_assignments_and_with_reach_what_is_watched():
+    class Epochs(contextlib.AbstractContextManager):
+        epoch, closed = 0, False
+
+        def __iter__(self):
+            yield self.epoch
+
+        def __exit__(self, *error):
+            self.closed = True
+
+    with stoker.watch(epochs := Epochs()) as watched:
+        watched.epoch = 3
+        assert (list(watched), epochs.closed) == ([3], False)
+    assert epochs.closed
+    assert isinstance(watched.report(), stoker.Report)

@@ -63,7 +63,7 @@ def test_it_writes_centres_and_labels_in_the_order_of_the_files(run, write, opti
     files = write("a", ROWS[:250]), write("b", ROWS[250:400])
     code, out, err = run("kmeans", *files, "-k", 6, "--eval", write("c", ROWS[400:]), *options)
     assert (code, err) == (0, "")
-    centres = np.load("kmeans/centres.npy")
+    centres = np.load("kmeans/centers.npy")
     expected = squares(ROWS, centres)
     assert expected.min(axis=1).mean() < 6  # The noise alone gives 5.
     np.testing.assert_array_equal(np.load("kmeans/labels.npy"), expected[:400].argmin(axis=1))

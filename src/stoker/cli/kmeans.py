@@ -18,7 +18,7 @@ from stoker.errors import DataError, PipelineError, StorageError
 from stoker.runtime.ragged import Array
 from stoker.storage.atomic import replacing
 
-_OUTPUTS = ("model.npz", "centres.npy", "labels.npy", "eval-labels.npy")
+_OUTPUTS = ("model.npz", "centers.npy", "labels.npy", "eval-labels.npy")
 _FILES = "TFRecord, .npy, HDF5, Parquet, CSV or JSON Lines files: paths, folders, globs or URLs."
 _KEY = "A feature or column to cluster. Repeat it for more."
 _EVAL = "Files to evaluate on. Quote a glob, or repeat it."

@@ -17,12 +17,16 @@ import typer
 from stoker.cli.text import printable
 from stoker.diagnose import profiling
 from stoker.errors import StorageError
+from stoker.machine import ranks
 
 if TYPE_CHECKING:
     from stoker.diagnose.report import Report
 
 _INTERRUPTED = 128 + signal.SIGINT
-_SAVE = "Also write the report here: .html, .json, .trace.json or .txt. Further loaders get a number in the name."
+_SAVE = (
+    "Also write the report here: .html, .json, .trace.json or .txt. Each of several ranks adds its rank to the name, "
+    "and further loaders add a number."
+)
 
 
 def profile(
@@ -40,6 +44,8 @@ def profile(
         view_for(path)
         if not path.parent.is_dir():
             raise StorageError(f"{path.parent}: is not a folder. Make it, or save the report elsewhere.")
+    if paths and (launch := ranks.find()) and launch.world_size > 1:
+        paths = [_marked(path, f"rank{launch.rank}") for path in paths]
     process, profiling.current = os.getpid(), (kept := profiling.Profile())
 
     def show() -> None:
@@ -79,12 +85,16 @@ def _run(script: str, arguments: list[str]) -> str | int | None:
     return 0
 
 
+def _marked(path: Path, mark: str) -> Path:
+    stem, dot, ending = path.name.partition(".")
+    return path.with_name(f"{stem}-{mark}{dot}{ending}")
+
+
 def _show(reports: list[tuple[str, Report]], paths: list[Path]) -> None:
     if not reports:
         print("The script ran no loader in its own process. Wrap a DataLoader or tf.data in stoker.watch().")
     for number, (place, report) in enumerate(reports, 1):
         print(f"\n{printable(f'{place}  {report.pipeline}')}\n\n{report}")
         for path in paths:
-            stem, dot, ending = path.name.partition(".")
-            report.save(numbered := path if number == 1 else path.with_name(f"{stem}-{number}{dot}{ending}"))
+            report.save(numbered := path if number == 1 else _marked(path, str(number)))
             print(f"Saved {printable(str(numbered))}")

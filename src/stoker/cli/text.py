@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from rich import box
 from rich.table import Table
 
-from stoker.diagnose.words import printable as printable
+from stoker.words import printable as printable
 
 
 def literal(text: str) -> str:

@@ -47,8 +47,8 @@ class KMeans(Clusterer):
     labels_: Array  # only after fitting an array or one batch, with `compute_labels`
     inertia_: float
     n_features_in_: int
-    n_steps_: int  # batches
-    n_iter_: int  # epochs
+    n_steps_: int  # how many batches it has learnt from
+    n_iter_: int  # how many epochs it has run
 
     def __init__(
         self,

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from stoker.diagnose import model
 from stoker.diagnose.model import CROWDED, TRAINER, Costs, Hold, Lane, Op, Role
 from stoker.diagnose.report import Advice
-from stoker.diagnose.words import duration
 from stoker.runtime.memory import format_size
+from stoker.words import duration
 
 _LEAST_GAIN = 1.1
 _NEARLY = 0.85  # Advice that gives this share of the best rate is as good, and the simpler change goes first.
@@ -268,7 +268,7 @@ def _batches(costs: Costs) -> Iterator[_Idea]:
         )
         code = "".join(f".{_call(op)}" for op in (stack, *maps))
         rate = _lean_rate(costs, *changed)
-        yield _Idea("vectorise", slow, text, code, rate, _SURE if each < _CALL_SECONDS else _IF)
+        yield _Idea("vectorize", slow, text, code, rate, _SURE if each < _CALL_SECONDS else _IF)
 
 
 def _cache(costs: Costs) -> Iterator[_Idea]:
@@ -299,8 +299,10 @@ def _cache(costs: Costs) -> Iterator[_Idea]:
         doubtful = bool(roles & {Role.GENERATOR, Role.SEQUENCE})
         text = f"If all up to {call} is the same in every epoch, cache it{_size_in_words(op)}."
         text += " The rate is that of later epochs."
-        moved = [call for one in before for call in one.order]
+        moved = [call for one in before if not one.cached for call in one.order]
         text += f" Move {' and '.join(moved)} after the cache." * bool(moved)
+        if shuffled and any(one.shared_out for one in before):
+            text += " Each rank then keeps one share of the data for good, and shuffles only that."
         before_call = "." if op.inputs and op.role is not Role.READER else "stoker."
         code = f"{before_call}{call}.cache({'' if in_memory else _FAST_FOLDER})"
         code += "".join(f".{call}" for call in moved)

@@ -24,10 +24,11 @@ from stoker.operators.group import Batch, Regroup
 from stoker.plan.positions import chain_label
 from stoker.plan.step import Step
 from stoker.runtime.statistics import MOST_SPANS, Totals
+from stoker.words import number
 
 _USERS = (Role.GENERATOR, Role.SEQUENCE, Role.MAP, Role.FILTER, Role.COLLATE, Role.FUNCTION)
 _ON_DISK = (Role.READER, Role.CACHE)
-_NOTED_SHARE = 0.3
+_NOTED_SHARE, _DOUBTFUL_SHARE = 0.3, 0.6
 _FEWEST_CHUNKS = 32
 
 
@@ -84,6 +85,9 @@ def report_on_pipeline(history: History) -> Report:
         gpus=verdict.gpus_of(history),
         timeline=_timeline(history, survey),
     )
+    busiest, share = _computing_on_threads(report, costs)
+    if busiest and report.input_bound is False and share > _DOUBTFUL_SHARE:
+        report = dataclasses.replace(report, verdict=_doubt(report, busiest, share))
     said = [note for one in survey.operators if isinstance(one.owner, Step) for note in one.owner.notes()]
     return dataclasses.replace(report, notes=(*_notes(report, costs), *(f"{note}." for note in said)))
 
@@ -298,9 +302,27 @@ def _notes(report: Report, costs: Costs) -> Iterator[str]:
     ):
         share = slow.core_seconds / slow.seconds
         yield f"Other programs are using the cores: {slow.name} waited for one {share:.0%} of its time."
+    busiest, share = _computing_on_threads(report, costs)
+    if busiest and not report.input_bound and _NOTED_SHARE < share <= _DOUBTFUL_SHARE:
+        yield f"{busiest.name} may have held the GIL for {share:.0%} of the time, which slows a step that needs it."
+
+
+def _computing_on_threads(report: Report, costs: Costs) -> tuple[Op | None, float]:
+    """The busiest of the user's functions that share the trainer's GIL, and the share of the time that all took."""
     locked = [
         op for op in costs.ops if op.role in _USERS and op.python and op.lane and not costs.lanes[op.lane].processes
     ]
-    if not report.input_bound and (share := sum(op.cpu for op in locked) / costs.seconds) > _NOTED_SHARE:
-        name = max(locked, key=lambda op: op.cpu).name
-        yield f"{name} may have held the GIL for {min(share, 1):.0%} of the time, which slows a step that needs it."
+    # A thread keeps the GIL while it waits for a core.
+    seconds = sum(report.stages[op.id].cpu_seconds + report.stages[op.id].core_seconds for op in locked)
+    return max(locked, key=lambda op: op.cpu, default=None), min(seconds / max(report.seconds, 1e-9), 1)
+
+
+def _doubt(report: Report, op: Op, share: float) -> str:
+    """A step that waits for the GIL looks just like one that waits for a GPU, so this cannot be settled from here."""
+    fix = 'stoker.range(n).map(load_one, executor="processes")'
+    return (
+        f"Input may be slowing the step. The trainer waited only {report.wait_fraction:.1%} of the time, at "
+        f"{number(report.rate)} {report.unit}/s, but {op.name} computed in its process for {share:.0%} of it. If that "
+        "is Python code, it holds the GIL, which the step then waits for. Move it to worker processes: "
+        + (fix if op.role is Role.GENERATOR else 'dataset.loader(executor="processes")')
+    )

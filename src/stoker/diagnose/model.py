@@ -79,8 +79,9 @@ class Op:
     row_bytes: float = 0.0
     request_bytes: float = 0.0  # the mean size of a request to an object store, if it made any
     scattered: bool = False  # it reads rows at random positions
-    random: bool = False  # its rows differ from epoch to epoch, by more than their order
+    random: bool = False  # its rows are drawn at random, or chosen by their places after a shuffle or a repeat
     order: tuple[str, ...] = ()  # its calls of shuffle and repeat
+    shared_out: bool = False  # it gives only this rank's rows
     cached: bool = False  # it runs only to fill a cache
     inner: bool = False  # it stands for its like in every dataset that flat_map or interleave has opened
     epoch_rows: float | None = None  # that it gives in one pass over its data

@@ -13,8 +13,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from stoker.diagnose.words import number, printable
 from stoker.errors import StokerError
+from stoker.words import number, printable
 
 FORMAT, VERSION = "stoker.report", 1
 
@@ -26,8 +26,8 @@ class Frame:
     function: str
     path: str
     line: int
-    source: str = ""  # that line's text, where the file can be read
-    own: bool = False  # it is the user's code, and not Python's, Stoker's or an installed package's
+    source: str = ""  # the line's text, where the file can be read
+    own: bool = False  # whether it is the user's code, and not Python's, Stoker's or an installed package's
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,31 +50,31 @@ class Line:
 class Stage:
     """One operator. Those that are fused into one task each have their own, with the same `group`.
 
-    Times are its own, summed over its threads and workers, after start-up. `seconds` is the sum of the five after it.
+    Times are its own, summed over its threads and workers, after start-up.
     """
 
     id: int  # its place in `Report.stages`
     name: str  # such as "map(augment)"
     inputs: tuple[int, ...] = ()  # the ids of the stages that it reads, all lower than its own: the graph's edges
-    group: int = 0
+    group: int = 0  # the same for stages that are fused
     placement: str = ""  # such as "4 processes" or "its reader's thread"
-    why: str = ""  # it is placed so
-    workers: int = 1  # threads or processes
-    rows: int = 0
+    why: str = ""  # the reason for that placement
+    workers: int = 1  # how many threads or processes run it
+    rows: int = 0  # how many it gave
     rate: float = 0.0  # rows a second
     capacity: float | None = None  # the elements a second that it could feed as it is placed, if it were never idle
     load: float = 0.0  # from 0 to 1: the share of its workers' time that it took
-    seconds: float = 0.0
-    cpu_seconds: float = 0.0
-    storage_seconds: float = 0.0
-    gil_seconds: float = 0.0  # measured in native code, and estimated in Python code
+    seconds: float = 0.0  # the sum of the five kinds that follow
+    cpu_seconds: float = 0.0  # computing
+    storage_seconds: float = 0.0  # waiting for storage
+    gil_seconds: float = 0.0  # waiting for the GIL: measured in native code, and estimated in Python code
     core_seconds: float = 0.0  # ready to run, and waiting for a free core
-    other_seconds: float = 0.0  # such as sleeping, or waiting for a socket, a lock or a device
-    bytes: int = 0  # that it gave, estimated from some of its chunks
-    storage_bytes: int = 0  # that it read from object stores
+    other_seconds: float = 0.0  # the rest, such as sleeping, or waiting for a socket, a lock or a device
+    bytes: int = 0  # the size of what it gave, estimated from some of its chunks
+    storage_bytes: int = 0  # how much it read from object stores
     memory: int = 0  # about the most bytes that its queue and workers hold. A group's is on its last stage.
-    failures: int = 0
-    lines: tuple[Line, ...] = ()  # the most frequent first
+    failures: int = 0  # how many of its rows failed
+    lines: tuple[Line, ...] = ()  # the user's lines that samples found, the most frequent first
     stacks: tuple[Stack, ...] = ()  # the most frequent first. Empty if it was never sampled.
 
 
@@ -85,9 +85,9 @@ class Advice:
     kind: str  # such as "generator" or "cache". docs/diagnosis.md lists them.
     text: str  # what is wrong and what to do, in a sentence or two
     code: str  # the line to write
-    predicted_rate: float  # elements a second
-    gain: float  # as a multiple of `Report.rate`
-    stage: int | None = None  # the id of the one that it is about
+    predicted_rate: float  # the elements a second to expect after the change
+    gain: float  # that rate, as a multiple of `Report.rate`
+    stage: int | None = None  # the id of the stage that it is about
 
     def __str__(self) -> str:
         return f"{printable(self.text)} About {number(self.predicted_rate)}/s.\n    {printable(self.code)}"
@@ -110,7 +110,7 @@ class Gpu:
 
     index: int
     name: str
-    utilisation: float  # from 0 to 1
+    utilization: float  # the mean share of the time that it was busy, from 0 to 1
     memory: int  # bytes in use
     total_memory: int
 
@@ -119,26 +119,26 @@ class Gpu:
 class Report:
     """Says whether the loop waited for input, where the time went, and what to change. Print it."""
 
-    pipeline: str  # as it was written
+    pipeline: str  # the pipeline as it was written
     verdict: str  # the answer, in a sentence or two
-    input_bound: bool | None  # None if the run was too short to judge
+    input_bound: bool | None  # whether the loop waited 10% of the time or more. None if the run was too short to judge
     wait_fraction: float  # the share of `seconds` for which the loop waited
-    unit: str = "batches"  # or "elements"
-    elements: int = 0  # after start-up, as are `seconds` and `rate`
-    seconds: float = 0.0  # within passes
-    rate: float = 0.0
-    trainer_rate: float | None = None  # what the loop could take if it never waited
+    unit: str = "batches"  # what the loop receives: "batches" or "elements"
+    elements: int = 0  # how many the loop received after start-up
+    seconds: float = 0.0  # the time within passes, after start-up
+    rate: float = 0.0  # elements a second
+    trainer_rate: float | None = None  # the rate without the waits. It is too low where input slows the step.
     startup_seconds: float = 0.0  # the first element, the first step, and any time that tuning took
     first_wait_seconds: float = 0.0  # the part of that before the first element
     bottleneck: Stage | None = None  # one of `stages`, if it is input-bound and has any
-    stages: tuple[Stage, ...] = ()  # from the sources on. The loop reads the last.
-    advice: tuple[Advice, ...] = ()  # the best first. Empty unless it is input-bound.
-    notes: tuple[str, ...] = ()
-    cores: int = 0  # that the process may use
-    busy_cores: float = 0.0  # that it and its workers did use
-    memory_budget: int = 0
-    peak_memory: int = 0  # charged to that budget
-    gpus: tuple[Gpu, ...] = ()
+    stages: tuple[Stage, ...] = ()  # every stage, from the sources on. The loop reads the last.
+    advice: tuple[Advice, ...] = ()  # what to change, the best first. Empty unless it is input-bound.
+    notes: tuple[str, ...] = ()  # other things worth knowing, in sentences
+    cores: int = 0  # how many the process may use
+    busy_cores: float = 0.0  # how many it and its workers did use
+    memory_budget: int = 0  # in bytes
+    peak_memory: int = 0  # the most bytes that were charged to the budget at once
+    gpus: tuple[Gpu, ...] = ()  # those that NVML shows
     timeline: tuple[Span, ...] = ()  # the latest stretch of the run, by start: at most 512 for each stage, and of waits
 
     def to_dict(self) -> dict[str, Any]:

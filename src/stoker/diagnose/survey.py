@@ -16,13 +16,15 @@ from stoker.formats.streams import Scan
 from stoker.formats.whole_files import WholeFiles
 from stoker.operators.agree import Agree
 from stoker.operators.buffered_shuffle import BufferedShuffle
+from stoker.operators.distribute import ByPosition, Stride
 from stoker.operators.element import Filter, Map, Prefetch
 from stoker.operators.expand import Expand
 from stoker.operators.generator import FromGenerator
-from stoker.operators.group import Batch, Collate
+from stoker.operators.group import Batch, Collate, Regroup
+from stoker.operators.ignore import IgnoreErrors
 from stoker.operators.in_memory import FromArrays, FromSequence
 from stoker.operators.order import FullShuffle, Repeat
-from stoker.plan.node import Node
+from stoker.plan.node import Node, Relay
 from stoker.plan.positions import Gather, Positions, chain_label
 from stoker.plan.stage import Apply, Stage
 from stoker.plan.step import Step, Work
@@ -32,6 +34,9 @@ from stoker.runtime.run import Resources
 from stoker.runtime.statistics import Meter
 
 _THREAD_BYTES, _CHUNKS_PER_THREAD = 1_000_000, 9  # what the tuner asks of the budget for each thread
+_ORDERS = FullShuffle | BufferedShuffle | Repeat
+# Which samples these give does not depend on the order of their input, nor on how often it is repeated.
+_BLIND_TO_ORDER = _ORDERS | Apply | Expand | IgnoreErrors | Relay | Batch | Regroup | ByPosition | Stride
 
 
 @dataclasses.dataclass
@@ -62,6 +67,7 @@ class Survey:
         self._resources, self._inline = resources, resources.settings.executor == "inline"
         self.lanes = [Lane(hold=Hold.INLINE if self._inline or plan.has_inline else Hold.NATURE)]
         self._inner = list(resources.statistics.inner.values())
+        self._reordered: set[int] = set()  # the operators at or after a shuffle or a repeat
         self._visit(plan, _Place(TRAINER, "the trainer's thread"))
 
     def _visit(self, node: Node, place: _Place) -> tuple[int, ...]:
@@ -182,6 +188,12 @@ class Survey:
         shuffles = [node for node in nodes if isinstance(node, FullShuffle | BufferedShuffle)]
         # The functions inside a gather are listed apart.
         chance = [node for node in nodes if not isinstance(node, Apply | Expand) and node not in shuffles]
+        follows_order = not self._reordered.isdisjoint(inputs)
+        picks = any(
+            follows_order or any(isinstance(earlier, _ORDERS) for earlier in node.walk())
+            for node in nodes
+            if isinstance(node, Node) and node.parents and not isinstance(node, _BLIND_TO_ORDER)
+        )
         op = Op(
             len(self.operators),
             re.sub(r"^(read_\w+|range|from_\w+)\(.*?\)", r"\1(...)", owner.label()) if meter else _name_of(owner),
@@ -191,12 +203,15 @@ class Survey:
             place.serial or isinstance(owner, Node),
             python=not isinstance(owner, Step) or not (owner.work is Work.NATIVE or owner.overrides.cores),
             scattered=isinstance(owner, Gather) and bool(shuffles),
-            random=any(node.epochs for node in chance) or _may_draw(owner),
-            order=tuple(node.label() for node in nodes if node in shuffles or isinstance(node, Repeat)),
+            random=picks or any(node.epochs for node in chance) or _may_draw(owner),
+            order=tuple(node.label() for node in nodes if isinstance(node, _ORDERS)),
+            shared_out=any(isinstance(node, Node) and node.share and node.share.world > 1 for node in nodes),
             cached=place.cached,
             inner=meter is not None,
             epoch_rows=_epoch_rows(owner) if isinstance(owner, Gather) and not meter else None,
         )
+        if not op.cached and (follows_order or op.order):
+            self._reordered.add(op.id)
         meter = meter or self._resources.statistics.meters.get(owner) or Meter()
         group = op.id if place.group is None else place.group
         self.operators.append(Operator(op, owner, meter, group, place.words, place.why))

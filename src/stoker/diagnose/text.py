@@ -7,8 +7,8 @@ import textwrap
 from collections.abc import Iterator
 
 from stoker.diagnose.report import Report, Stage
-from stoker.diagnose.words import duration, number, printable, singular
 from stoker.runtime.memory import format_size
+from stoker.words import duration, number, printable, singular
 
 _WIDTH, _WIDEST_NAME = 100, 44
 _MOST_LINES, _LEAST_SHARE, _LEAST_UNSEEN = 4, 0.1, 0.3
@@ -111,4 +111,4 @@ def _totals(report: Report) -> Iterator[str]:
         yield f"Measured over {report.elements:,} {report.unit} in {duration(report.seconds)}{cores}."
     for gpu in report.gpus:
         memory = f"{format_size(gpu.memory)} of {format_size(gpu.total_memory)}"
-        yield f"GPU {gpu.index} ({gpu.name}) was busy {gpu.utilisation:.0%} of the time, with {memory} in use."
+        yield f"GPU {gpu.index} ({gpu.name}) was busy {gpu.utilization:.0%} of the time, with {memory} in use."

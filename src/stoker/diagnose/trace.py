@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from stoker.diagnose.report import Report, Span
-from stoker.diagnose.words import printable
+from stoker.words import printable
 
 LOOP, PIPELINE = 1, 2  # The format groups tracks by "process".
 

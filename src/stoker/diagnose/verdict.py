@@ -8,7 +8,7 @@ from time import perf_counter
 from stoker.diagnose.history import History
 from stoker.diagnose.report import Gpu, Report, Span
 from stoker.diagnose.stopwatch import Reading
-from stoker.diagnose.words import duration, number
+from stoker.words import duration, number
 
 _INPUT_BOUND = 0.1  # the share of its time that the loop waits
 _FEWEST_ELEMENTS, _FEWEST_SECONDS = 4, 0.2

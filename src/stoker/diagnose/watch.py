@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from time import perf_counter, thread_time
 from typing import Any, Generic, Self, TypeVar
 
@@ -32,7 +33,7 @@ def watch(iterable: Iterable[T]) -> Watched[T]:
 
 
 class Watched(Generic[T]):
-    """It gives the same elements, and passes on `len` and every attribute."""
+    """It gives the same elements, and passes on `len`, `with`, and the getting and setting of public attributes."""
 
     def __init__(self, iterable: Iterable[T]) -> None:
         self._iterable, self._history = iterable, _Watch(iterable)
@@ -52,6 +53,20 @@ class Watched(Generic[T]):
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._iterable, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._iterable, name, value)
+
+    def __enter__(self) -> Self:
+        if isinstance(self._iterable, AbstractContextManager):
+            self._iterable.__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> bool | None:
+        return self._iterable.__exit__(*error) if isinstance(self._iterable, AbstractContextManager) else None
 
     def report(self) -> Report:
         """Whether the loop has waited for it. It works during a pass, after it, and after an error."""

@@ -23,14 +23,14 @@ class Figures(NamedTuple):
     """What a model costs, as in `ShrinkReport.before` and `after`."""
 
     size: int  # in bytes, with any external data
-    compressed_size: int  # by zlib
+    compressed_size: int  # in bytes, after zlib
     seconds: float  # for one batch, on one thread
 
 
 class OutputError(NamedTuple):
     """How far one output is from the original's."""
 
-    largest: float  # of any one value
+    largest: float  # the greatest difference in any one value
     relative: float  # the norm of the difference, over that of the original
     changed: float  # the share of values that differ at all, which is what matters for labels
 
@@ -42,8 +42,8 @@ class ShrinkReport:
     path: str
     before: Figures
     after: Figures
-    errors: dict[str, OutputError]  # by output
-    held_out: bool  # the errors are from data that did not calibrate it
+    errors: dict[str, OutputError]  # one for each output, by its name
+    held_out: bool  # whether the errors are from data that did not calibrate it
     calibration_batches: int
     measured_batches: int
     sparsity: float  # the share of zeros among the weights that were pruned

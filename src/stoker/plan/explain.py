@@ -10,6 +10,7 @@ from stoker.plan.stage import Stage
 from stoker.plan.step import Work
 from stoker.runtime.memory import format_size
 from stoker.runtime.run import Resources
+from stoker.words import printable
 
 
 class Text(str):
@@ -32,7 +33,7 @@ def explain(written: Node, planned: Node, resources: Resources) -> Text:
         if crew.count:
             lines[-1] += f", with {format_size(crew.baseline)} for each worker"
         lines.append(f"the consumer waited {consumer.waited_seconds():.3f} s")
-    return Text("\n".join(lines))
+    return Text("\n".join(map(printable, lines)))
 
 
 def _running(root: Node) -> Iterator[Node]:

@@ -34,10 +34,10 @@ class Settings:
 class Skipped:
     """Something that `ignore_errors` dropped."""
 
-    error: BaseException
-    stage: str
-    element: str
-    rows: int = 1  # more where a whole batch went with it
+    error: BaseException  # what would have been raised
+    stage: str  # the name of the stage that failed
+    element: str  # where the element came from, in words
+    rows: int = 1  # how many were dropped: 1, or a whole batch
 
     def __str__(self) -> str:
         where = f" (in {self.stage}, for {self.element})" if self.stage else ""

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element
 
 from stoker.diagnose.page.markup import data, el, section
 from stoker.diagnose.report import Frame, Report
-from stoker.diagnose.words import printable
+from stoker.words import printable
 
 
 @dataclasses.dataclass

@@ -7,7 +7,7 @@ from typing import Any
 from xml.etree.ElementTree import Element
 
 from stoker.diagnose.report import Report, Stage
-from stoker.diagnose.words import printable
+from stoker.words import printable
 
 Child = Element | str | None
 

@@ -13,7 +13,7 @@ from xml.etree.ElementTree import Element
 
 from stoker.diagnose.page.markup import Child, bar, el, is_bottleneck, percent, section
 from stoker.diagnose.report import Report, Stage
-from stoker.diagnose.words import duration, number
+from stoker.words import duration, number
 
 MARGIN = 0.1  # of a step, on each side of its card, as in report.css
 LENGTHS = (4, 6, 8, 10)  # report.css has a width from which each of these many steps fit side by side

@@ -8,8 +8,8 @@ from xml.etree.ElementTree import Element
 
 from stoker.diagnose.page.markup import bar, el, percent, section
 from stoker.diagnose.report import Advice, Line, Report
-from stoker.diagnose.words import duration, number
 from stoker.runtime.memory import format_size
+from stoker.words import duration, number
 
 STATES = {
     True: ("bound", "Input-bound"),
@@ -73,7 +73,7 @@ def _figures(report: Report) -> Iterator[Element]:
         )
     for gpu in report.gpus:
         memory = f"{gpu.name}, {format_size(gpu.memory)} of {format_size(gpu.total_memory)}"
-        yield figure(f"GPU {gpu.index}", percent(gpu.utilisation), "busy", memory)
+        yield figure(f"GPU {gpu.index}", percent(gpu.utilization), "busy", memory)
 
 
 def advice(report: Report) -> Element | None:

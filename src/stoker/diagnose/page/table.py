@@ -8,8 +8,8 @@ from xml.etree.ElementTree import Element
 
 from stoker.diagnose.page.markup import el, is_bottleneck, percent, section, swatch
 from stoker.diagnose.report import Report, Stage
-from stoker.diagnose.words import duration, number
 from stoker.runtime.memory import format_size
+from stoker.words import duration, number
 
 SLIGHT = 0.02  # of the longest time. A shorter one is greyed, so that those that matter stand out.
 

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element
 
 from stoker.diagnose.page.markup import data, el, is_bottleneck, section, swatch
 from stoker.diagnose.report import Report, Span
-from stoker.diagnose.words import printable
+from stoker.words import printable
 
 # Each shows on white and on black. Orange and red are kept for the bottleneck and for waiting.
 COLOURS = ("#4c8fe0", "#27a998", "#9a7be0", "#7fae3c", "#3db4d8", "#c979c4", "#7688a6", "#b5a642")
