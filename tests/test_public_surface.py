@@ -77,7 +77,7 @@ def test_a_reports_data_has_the_pinned_fields_as_its_keys():
         data = loader.report().to_dict()
     pin = surface.PIN.read_text("utf-8")
     assert (data.pop("format"), data.pop("version")) == ("stoker.report", 1)
-    assert set(data) - {"timeline"} == set(re.findall(r"(?m)^Report\.(\w+)$", pin)) - {"save", "to_dict"}
+    assert set(data) - {"timeline"} == set(re.findall(r"(?m)^stoker\.Report\.(\w+)$", pin)) - {"save", "to_dict"}
     assert set(data["stages"][0]) - {"stacks"} == set(re.findall(r"(?m)^Stage\.(\w+)$", pin))
 
 

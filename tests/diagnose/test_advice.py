@@ -211,3 +211,8 @@ def test_a_cache_of_a_dataset_object_does_not_freeze_its_shuffle():
     rows = source(name="from_sequence(Rows of 9).shuffle()", role=Role.SEQUENCE, cpu=0.1, order=("shuffle()",))
     [advice] = [advice for advice in advise(costs([rows], [PROCESSES], each=25, step=1)) if advice.kind == "cache"]
     assert advice.code == "stoker.from_sequence(...).cache().shuffle()"
+
+
+def test_stokers_own_work_gets_no_advice_that_would_gain_nothing():
+    ops = [source(cpu=10 * MS, random=True), source(cpu=9.9 * MS, lane=2)]
+    assert advise(costs(ops, [Lane(), Lane()], each=20, step=19)) == ()

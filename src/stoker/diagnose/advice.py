@@ -354,6 +354,8 @@ def _code(costs: Costs) -> Iterator[_Idea]:
     else:
         text = f"Make {op.name} cheaper, or give it less to do."
     rate = max(_rate(costs, op.scaled(0.5)), 1 / costs.seconds)
+    if op.role in (Role.STACK, Role.OTHER) and rate * costs.seconds < _LEAST_GAIN:
+        return  # The user can neither change it nor gain by that.
     yield _Idea("code", op, f"{text} The rate is for half its time.", "", rate, _VAGUE)
 
 
