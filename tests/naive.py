@@ -242,7 +242,7 @@ def shuffle(program, lap, after, size, seed, reshuffle):
         slot = below(mix(key, draw), size)
         yield held[slot]
         held[slot] = row
-    yield from (held[place] for place in permutation(len(held), mix(key, -1)))
+    yield from (held[place] for place in permutation(len(held), mix(key, -4)))
 
 
 @operator

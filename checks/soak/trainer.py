@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import itertools
+import linecache
 import multiprocessing
 import os
 import sys
@@ -74,6 +75,7 @@ class Ranks:
             loader.close()
 
     def objects(self):
+        linecache.clearcache()  # The first error through a module brings in its source.
         gc.collect()
         return sys.getallocatedblocks()
 

@@ -110,6 +110,7 @@ nb::bytes walk_block(nb::handle block, size_t start, size_t most, int64_t base) 
 }
 
 std::tuple<nb::bytes, Fault> scan_file(const Files& files, size_t number, int64_t offset, size_t most) {
+  require(offset >= 0, "negative offset");
   std::vector<Span> spans;
   Fault fault;
   without_gil([&] { spans = scan(files.files.at(number), offset, most, fault); });

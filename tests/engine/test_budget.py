@@ -10,7 +10,7 @@ from programs import loader_of
 
 import stoker
 from stoker.machine import limits
-from stoker.runtime import nests
+from stoker.runtime import memory, nests
 from stoker.runtime.memory import parse_size
 from stoker.runtime.probe import probe
 
@@ -217,3 +217,12 @@ def test_elements_that_jump_in_size_stay_inside_the_budget_with_a_slow_consumer(
     last, peak = run_script(script, source).stdout.split()
     assert last == "20039"
     assert float(peak) < 200 + 20  # The element in the consumer's hand is its own.
+
+
+def test_a_long_run_hands_the_heaps_free_pages_back_now_and_then(monkeypatch):
+    trims = []
+    monkeypatch.setattr(memory._native, "trim_heap", lambda: trims.append(None))
+    monkeypatch.setattr(memory, "_TIDY_SECONDS", 1e6)
+    monkeypatch.setattr(memory, "_tidy_due", 0.0)
+    assert sum(loader_of(stoker.range(99).map(abs), executor="threads", workers=1)) == 4851
+    assert len(trims) == 1

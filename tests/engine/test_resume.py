@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import zlib
 
 import numpy as np
 import pytest
@@ -160,3 +161,25 @@ def test_a_shuffle_of_batches_refuses_another_batch_size():
     _, state = state_after(stoker.range(50).batch(4).shuffle(3), 2)
     with pytest.raises(stoker.StateError, match=r"batch\(4\) where this one has batch\(5\)"):
         resumed(stoker.range(50).batch(5).shuffle(3), state)
+
+
+def forged(state, **changes):
+    body = {key: value for key, value in (state | changes).items() if key not in ("format", "version", "checksum")}
+    return state | changes | {"checksum": zlib.crc32(json.dumps(body, sort_keys=True).encode())}
+
+
+def test_a_state_that_passes_its_checksum_still_cannot_take_all_memory_or_read_outside_a_buffer(tmp_path):
+    stoker.write_tfrecord([{"id": b"x" * n} for n in range(6)], tmp_path / "x.tfrecord")
+    dataset = stoker.read_tfrecord(tmp_path / "x.tfrecord", parse=False)
+    state = state_after(dataset, 1)[1]
+    with dataset.loader() as loader:
+        with pytest.raises(stoker.StateError, match=r"lack rank 1, 2, .* 8 and others"):
+            loader.load_state_dict(forged(state, world_size=2**62))
+        loader.load_state_dict(forged(state, cursor=state["cursor"] | {"input": {"offset": -19, "record": 1}}))
+        with pytest.raises(ValueError, match="negative offset"):
+            list(loader)
+
+
+@pytest.mark.parametrize("length", range(2, 9))
+def test_the_default_seed_does_not_leave_a_first_small_example_in_order(length):
+    assert list(stoker.range(length).shuffle(100)) != list(range(length))

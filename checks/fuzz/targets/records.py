@@ -31,12 +31,13 @@ PAYLOADS = numbered([5, 9, 0, 40] * 16)
 SOUND = RecordFiles.of([str(saved("sound", framed(PAYLOADS)))])
 FOLDER = SCRATCH / "index"
 STREAM, STORED, DALI = range(3)
+MOST_ROWS = 200  # A forged index may claim any number.
 
 
 def _indexed(files, room=1 << 20):
     """The payloads, with None for each that fails."""
     index = RecordIndex(files, Folder(str(FOLDER)), lambda: None, room)
-    tags = new_tags(min(index.count, 200), 0, 0, 0)
+    tags = new_tags(min(index.count, MOST_ROWS), 0, 0, 0)
     tags[:, ORDINAL] = tags[::-1, ORDINAL].copy()
     return _rows(PARSER.read(files, Chunk(index.locate(tags), tags), CONTEXT, index))[::-1] if len(tags) else []
 
@@ -94,7 +95,7 @@ def _stream(options, data):
         assert packed == rows, "it differs when compressed"
     elif options % 4 == 2:
         shutil.rmtree(FOLDER, ignore_errors=True)
-        assert _indexed(files) == rows, "it differs by position"
+        assert _indexed(files) == rows[:MOST_ROWS], "it differs by position"
 
 
 def _length(content, at):

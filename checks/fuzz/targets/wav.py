@@ -30,4 +30,5 @@ def run(data):
         return
     assert (sound["sample_rate"], audio.shape[1:] or (1,)) == (form.framerate, (form.nchannels,))
     if form.sampwidth == audio.itemsize and b"ds64" not in data:
-        assert audio.tobytes().startswith(samples)
+        whole = len(samples) - len(samples) % (form.sampwidth * form.nchannels)  # `wave` gives part of a frame too.
+        assert audio.tobytes().startswith(samples[:whole])

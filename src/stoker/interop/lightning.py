@@ -8,7 +8,6 @@ from typing import Any
 
 from stoker.errors import PipelineError
 from stoker.interop.frameworks import changed, framework
-from stoker.interop.torch import TorchDataset, torch
 from stoker.loader import steering
 from stoker.loader.iterator import Progress
 from stoker.loader.state import Place
@@ -16,6 +15,10 @@ from stoker.loader.state import Place
 __all__ = ["LoaderState"]
 
 _Callback: Any = framework("lightning.pytorch", "LoaderState").Callback
+
+# Only now, so that where both are absent the error names the extra that brings both.
+from stoker.interop.torch import TorchDataset, torch  # noqa: E402
+
 _KEY = "stoker"
 
 

@@ -6,7 +6,7 @@ import json
 import zlib
 from collections import Counter
 from collections.abc import Callable, Mapping
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from typing import Any, NamedTuple
 
 from stoker.errors import StateError, later_format
@@ -76,7 +76,7 @@ def _every_rank(states: list[State], share: Share) -> list[State]:
     if len(worlds) > 1:
         raise StateError(f"The states are from runs of different world sizes, {worlds}. Pass those of one run.")
     ranks = Counter(state["rank"] for state in states)
-    if missing := [rank for rank in range(worlds[0]) if rank not in ranks]:
+    if missing := list(islice((rank for rank in range(worlds[0]) if rank not in ranks), 9)):
         raise StateError(
             f"This is rank {share.rank} of {share.world}, and the states are from a world of {worlds[0]} but lack "
             f"rank {', '.join(map(str, missing[:8]))}{' and others' if missing[8:] else ''}. "

@@ -92,7 +92,7 @@ class _History:
 
 def _drain_order(key: int, slots: int, start: int, stop: int) -> Array:
     tags = new_tags(stop - start, 0, start, 0)
-    _native.permute(tags, slots, _native.mix(key, -1), False)
+    _native.permute(tags, slots, _native.mix(key, -4), False)
     return tags[:, ORDINAL]
 
 

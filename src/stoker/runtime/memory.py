@@ -22,6 +22,7 @@ _LARGEST_CHUNK_BYTES = 32 << 20
 _POOL_BYTES = 256 << 20
 _POOLED_FROM = 64 << 10
 _SWEPT_FROM = 8 << 20
+_TIDY_SECONDS, _TIDY_SHARE = 30, 0.002  # at most so often, and for at most this share of the time
 # Of what the fixed charges leave, queues may have this share, and with the pool's idle buffers that. The rest is for
 # what no account sees: a task's input beside its output, the chunk being handed out, and the allocator's slack.
 _GRANTED_SHARE, _POOLED_SHARE = 0.6, 0.75
@@ -141,6 +142,18 @@ class Sweeper:
         if held >= _SWEPT_FROM and self._passed >= max(held / 4, _SWEPT_FROM) and (start := perf_counter()) > self._due:
             _native.trim_heap()
             self._passed, self._due = 0, start + 20 * (perf_counter() - start)
+
+
+_tidy_due = perf_counter() + _TIDY_SECONDS
+
+
+def tidy_heap_when_due() -> None:
+    """Over hours, threads come and go, and each of glibc's arenas keeps the most that it has ever held."""
+    global _tidy_due
+    if (start := perf_counter()) > _tidy_due:
+        _tidy_due = start + _TIDY_SECONDS
+        _native.trim_heap()
+        _tidy_due = max(_tidy_due, start + (perf_counter() - start) / _TIDY_SHARE)
 
 
 def empty(pool: _native.Pool, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

@@ -6,7 +6,7 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-from stoker.runtime.memory import Ledger, Sweeper
+from stoker.runtime.memory import Ledger, Sweeper, tidy_heap_when_due
 
 # Long enough to dwarf the cost of handing a chunk over, short enough to share work out and to stop promptly.
 _THREAD_SECONDS = 0.003
@@ -83,6 +83,7 @@ class Pace:
     def observe(self, cost: Cost, *, crowded: bool, surprised: bool) -> None:
         """`crowded`: the stage has more threads than there are cores. `surprised`: the task stopped early."""
         rows = cost.rows
+        tidy_heap_when_due()
         if self._sweeper:
             self._sweeper.passed(cost.size, self._ledger.budget)
         if surprised:
