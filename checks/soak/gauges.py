@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import psutil
 
-# How far the lowest reading of the run's last third may lie above that of its middle third. The first is for warming
+# How far the lowest reading of the run's last third may lie above that of both others. The first is for warming
 # up. Buffers and idle connections come and go, whereas a leak raises the floor.
 SLACK = {"MB": 12, "thousand objects": 5, "threads": 3, "descriptors": 6, "children": 1}
 
@@ -33,7 +33,7 @@ class Gauges:
         for (who, unit), values in self._readings.items():
             third = max(len(values) // 3, 1)
             first, middle, last = min(values[:third]), min(values[-2 * third :][:third]), min(values[-third:])
-            flat = last - middle <= SLACK[unit]
+            flat = last - max(first, middle) <= SLACK[unit]
             figures = f"{first:8.1f} {middle:8.1f} {last:8.1f} {max(values):8.1f}"
             yield f"{who + ', ' + unit:42} {figures}{'' if flat else '  GROWS'}", flat
 

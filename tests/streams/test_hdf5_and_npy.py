@@ -177,6 +177,21 @@ def test_a_cut_npy_file_gives_its_whole_rows_and_one_error(path):
     assert ([row.tolist() for row in found], error.record, error.offset) == ([[0, 1], [2, 3]], 2, path.stat().st_size)
 
 
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("dtype", ["<U2", ">U2", [("name", "<U2")], [("inner", [("names", ">U2", (2,))])]])
+def test_an_npy_string_beyond_unicode_costs_only_its_row(tmp_path, dtype, order):
+    path, array = tmp_path / "words.npy", np.zeros((3, 2), dtype, order)
+    array[...], array[1, 1] = "a\U0010ffff", "\U00100001"
+    np.save(path, array)
+    np.testing.assert_array_equal(stoker.load(path), array)
+    path.write_bytes(path.read_bytes().replace(b"\1\0\x10\0", b"\0\0\x11\0").replace(b"\0\x10\0\1", b"\0\x11\0\0"))
+    found, (error,) = survivors(stoker.read_npy(path))
+    np.testing.assert_array_equal(found, array[::2])
+    assert (error.record, "no Unicode character" in str(error)) == (1, True)
+    with pytest.raises(stoker.DataError, match="no Unicode character"):
+        stoker.load(path)
+
+
 @pytest.mark.parametrize(
     ("arrays", "words"), [([np.array([{}])], "pickled"), ([np.array(1)], "no rows"), ([[1], [2]], "more bytes follow")]
 )

@@ -99,7 +99,7 @@ class Hdf5Files(ArrayFiles):
         with self.during(context).opened(number) as opened:
             for form in self.contents[number].form:
                 if isinstance(form, Flat):
-                    leaves.append(copy_rows(self, number, form, rows, context))
+                    leaves.append(usable(copy_rows(self, number, form, rows, context)))
                 else:
                     leaves.append(self._read(number, form, opened, rows, failures, context))
         self.local(number)

@@ -27,19 +27,20 @@ class Flat(NamedTuple):
 
 
 def copy_rows(files: ArrayFiles, number: int, flat: Flat, rows: Array, context: Context) -> Array:
+    """As they are stored."""
     if files.url(number):
         from stoker.formats.arrays.fetching import fetch_rows
 
-        return usable(fetch_rows(files.during(context), number, flat, rows, context.pool))
+        return fetch_rows(files.during(context), number, flat, rows, context.pool)
     # Checked each time, since touching a page that a file has lost would kill the process.
     path, kept = files.local(number), files.kept
     array = kept.mapped((number, flat), lambda: _map(path, flat)) if kept else _map(path, flat)
     if flat.order == "F" or not flat.row_bytes:
-        return usable(np.ascontiguousarray(array[rows]))
+        return np.ascontiguousarray(array[rows])
     out = memory.empty(context.pool, (len(rows), *flat.shape[1:]), flat.dtype)
     # As bytes, since take() would first copy the whole of an array that is not aligned.
     array.take(rows, axis=0, out=out.reshape(len(rows), -1).view(np.uint8), mode="clip")
-    return usable(out)
+    return out
 
 
 def _map(path: str, flat: Flat) -> Array:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from stoker.formats.arrays.mapped import Flat, copy_rows
+import numpy as np
+
+from stoker.formats.arrays.mapped import Flat, copy_rows, usable
 from stoker.formats.arrays.source import ArrayFiles, ArraySource, Contents, oversized
-from stoker.formats.loading.arrays import HEADER_BYTES, header
+from stoker.formats.loading.arrays import HEADER_BYTES, NO_TEXT, header, rows_without_text
 from stoker.runtime import nests
-from stoker.runtime.chunk import ORDINAL, Chunk, Columns
+from stoker.runtime.chunk import ORDINAL, Chunk, Columns, Failure
 from stoker.runtime.frozen import frozen
 from stoker.runtime.ragged import Array
 from stoker.runtime.run import Context
@@ -34,8 +36,13 @@ class NpyFiles(ArrayFiles):
         return Contents(rows, flat)
 
     def rows(self, number: int, tags: Array, context: Context) -> Chunk:
-        array = copy_rows(self, number, self.contents[number].form, tags[:, ORDINAL], context)
-        return Chunk(Columns(nests.Layout(), [array]), tags)
+        flat, rows, failures = self.contents[number].form, tags[:, ORDINAL], {}
+        array = copy_rows(self, number, flat, rows, context)
+        for place in rows_without_text(array):
+            row, array[place] = int(rows[place]), np.zeros((), array.dtype)
+            offset = flat.offset + row * flat.row_bytes if flat.order == "C" else None
+            failures[place] = Failure(self.damaged(number, row, NO_TEXT, offset))
+        return Chunk(Columns(nests.Layout(), [usable(array)]), tags, failures)
 
 
 @frozen

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import io
 import math
+import sys
 import zipfile
 import zlib
 from tokenize import TokenError
@@ -19,6 +20,7 @@ from stoker.runtime.ragged import Array
 
 HEADER_BYTES = 100_000
 _AGAIN = "Save or copy the file again."
+NO_TEXT = f"a string holds a number that is no Unicode character. {_AGAIN}"
 
 
 def decode_npy(data: bytes, name: str) -> Array:
@@ -112,4 +114,20 @@ def _array(data: bytes) -> Array:
     if data.count(0, end) != len(data) - end:
         what = f"{len(data) - end:,} more bytes follow its array. Save several arrays with numpy.savez."
         raise _Unreadable(what, end)
-    return np.ndarray(shape, dtype, bytearray(memoryview(data)[start:end]), order="F" if fortran else "C")
+    array = np.ndarray(shape, dtype, bytearray(memoryview(data)[start:end]), order="F" if fortran else "C")
+    if rows_without_text(np.atleast_1d(array)):
+        raise _Unreadable(NO_TEXT, start)
+    return array
+
+
+def rows_without_text(array: Array) -> list[int]:
+    """Those with a string that Python cannot hold. NumPy loads it, and raises `SystemError` when it is looked at."""
+    if not array.nbytes:
+        return []
+    if array.dtype.names:
+        return sorted({row for name in array.dtype.names for row in rows_without_text(array[name])})
+    if array.dtype.kind != "U":
+        return []
+    codes = np.ascontiguousarray(array).view(np.dtype("u4").newbyteorder(array.dtype.byteorder))
+    rows: list[int] = np.flatnonzero(codes.reshape(len(array), -1).max(axis=1) > sys.maxunicode).tolist()
+    return rows
