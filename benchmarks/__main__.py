@@ -7,6 +7,7 @@ import math
 import os
 import sys
 import time
+import traceback
 from pathlib import Path
 
 import platformdirs
@@ -45,9 +46,10 @@ def main(arguments: list[str] | None = None) -> None:
             print(
                 f"{name}: {row.stoker}, {row.ratio}, {row.must}, in {time.monotonic() - start:.0f} s", file=sys.stderr
             )
-        except BenchmarkError as error:
+        except Exception as error:
             # The other workloads' figures take minutes to get, and are still good.
-            print(f"{name} failed: {error}", file=sys.stderr)
+            why = error if isinstance(error, BenchmarkError) else traceback.format_exc()
+            print(f"{name} failed: {why}", file=sys.stderr)
             failed = True
     if rows:
         print(report.page(rows, options))

@@ -25,13 +25,17 @@ _ENOUGH_SECONDS = 15  # of timed epochs, after which no further round starts
 
 def _multiply(draft: Path, folder: Path) -> None:
     """Record files grow, since several of them end to end are one. Other files grow in number, as links."""
-    for path in filter(Path.is_file, folder.rglob("*")):
+    paths = [*filter(Path.is_file, folder.rglob("*"))]
+    numbered = 1 + max((int(path.stem) for path in paths if path.stem.isdigit()), default=0)
+    for path in paths:
         target = draft / path.relative_to(folder)
         target.parent.mkdir(parents=True, exist_ok=True)
         for copy in range(FACTOR):
             if path.suffix == ".tfrecord":
                 with path.open("rb") as source, target.open("ab") as grown:
                     shutil.copyfileobj(source, grown, 1 << 20)
+            elif path.stem.isdigit():  # A user's function finds these by their numbers.
+                os.link(path, target.with_stem(f"{int(path.stem) + copy * numbered:0{len(path.stem)}}"))
             else:
                 os.link(path, target.with_name(f"{copy}-{path.name}"))
 
