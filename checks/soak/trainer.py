@@ -77,7 +77,7 @@ class Ranks:
     def objects(self):
         linecache.clearcache()  # The first error through a module brings in its source.
         gc.collect()
-        return sys.getallocatedblocks()
+        return sys.getallocatedblocks(), set(sys.modules)
 
 
 def _serve(connection, site, plant):

@@ -60,6 +60,8 @@ class Pace:
         self._fixed = fixed_rows is not None
         self._costs: deque[float] = deque(maxlen=3)
         self._stall = 0.0
+        self._stalls = deque([0.0] * 9, maxlen=9)
+        self._trained = math.inf  # the consumer's clock, at the latest chunk
         self._sweeper = Sweeper() if python and ledger.strict else None
         self._remote = False
 
@@ -80,8 +82,9 @@ class Pace:
             what = f"A batch of {self.granule}" if self.granule > 1 else "One element"
             self._ledger.check_fits(size, f"{what} of {stage}", "make elements or batches smaller")
 
-    def observe(self, cost: Cost, *, crowded: bool, surprised: bool) -> None:
-        """`crowded`: the stage has more threads than there are cores. `surprised`: the task stopped early."""
+    def observe(self, cost: Cost, *, crowded: bool, surprised: bool, trained: float) -> None:
+        """`crowded`: the stage has more threads than there are cores. `surprised`: the task stopped early.
+        `trained`: a clock that stands still while the consumer waits."""
         rows = cost.rows
         tidy_heap_when_due()
         if self._sweeper:
@@ -93,8 +96,8 @@ class Pace:
         if self._fixed:
             return
         each = max(min(self._costs), 1e-9)
-        self._stretch(cost.stalled_seconds + self.woken_late, each * self.rows)
-        self._remote, self.woken_late = cost.remote, 0.0
+        self._stretch(cost.stalled_seconds + self.woken_late, each * self.rows, trained - self._trained)
+        self._remote, self.woken_late, self._trained = cost.remote, 0.0, trained
         self.seconds = min((_PROCESS_SECONDS if cost.remote else _THREAD_SECONDS) * self.stretch, _LONGEST_SECONDS)
         if cost.remote and self._cluster:
             self.seconds = _CLUSTER_SECONDS
@@ -106,10 +109,13 @@ class Pace:
         best = min(best, fitting, max(8 * rows, self.rows), most)
         self.rows = max(best - best % self.granule, self.granule)
 
-    def _stretch(self, stalled: float, working: float) -> None:
+    def _stretch(self, stalled: float, working: float, training: float) -> None:
         """In doublings, with a wide band between them, since buffers of a new size are slow to fault in."""
         self._stall += (stalled - self._stall) / (3 if stalled > self._stall else 16)
-        if min(self._stall, stalled) > max(working / 2, 0.001):
+        self._stalls.append(stalled)
+        # Any machine stalls now and then. Larger chunks are worth their memory only if that will go on.
+        lasting = training > stalled / 4 or sorted(self._stalls)[4] > stalled / 4
+        if lasting and min(self._stall, stalled) > max(working / 2, 0.001):
             doublings = math.ceil(math.log2(2 * stalled / working))
             self.stretch = min(self.stretch << doublings, _MOST_STRETCH)
         elif self._stall < working / 50:

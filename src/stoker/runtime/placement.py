@@ -107,7 +107,8 @@ class Placement:
             cost = cost._replace(size=max(row_bytes * cost.rows, size))
             self.pace.check_fits(cost, self.name)
             crowded = self.tuner.choice.width > self.tuner.bounds.cores
-            self.pace.observe(cost, crowded=crowded, surprised=bool(result.unfinished))
+            trained = perf_counter() - self.tuner.consumer.waited_seconds()
+            self.pace.observe(cost, crowded=crowded, surprised=bool(result.unfinished), trained=trained)
             self.tuner.observe(cost)
             yield result, size
 

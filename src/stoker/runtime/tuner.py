@@ -128,7 +128,7 @@ class Tuner:
         self.least_window = bounds.start.width if bounds.least_threads > 1 or bounds.start.processes else 1
         self.deepening = 1
         self.blocked_seconds = self.awaited_seconds = 0.0  # in this spell
-        self._consumer, self._crew = consumer, crew
+        self.consumer, self._crew = consumer, crew
         self._lock = threading.Lock()
         self._threads, self._processes = _Move(), _Move()
         self._trial: _Trial | None = None
@@ -159,7 +159,7 @@ class Tuner:
 
     def restart(self) -> None:
         """Begins a new spell. Time between passes must not count."""
-        self._spell = _Spell(perf_counter(), self._consumer.waited_seconds(), process_time())
+        self._spell = _Spell(perf_counter(), self.consumer.waited_seconds(), process_time())
         self.blocked_seconds = self.awaited_seconds = 0.0
 
     def observe(self, cost: Cost) -> None:
@@ -182,7 +182,7 @@ class Tuner:
     def _review(self, spell: _Spell, elapsed: float) -> _Review:
         totals = (
             spell.rows,
-            self._consumer.waited_seconds() - spell.waited,
+            self.consumer.waited_seconds() - spell.waited,
             spell.seconds,
             spell.cpu_seconds,
             process_time() - spell.process_cpu,
