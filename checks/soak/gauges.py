@@ -8,8 +8,8 @@ from collections import defaultdict
 import psutil
 
 # How far the lowest reading of the run's last third may lie above that of both others. The first is for warming
-# up. Buffers and idle connections come and go, whereas a leak raises the floor. A gauge that swings has an unsure floor,
-# so it also gets the distance from the middle third's lowest reading to its median.
+# up. Buffers and idle connections come and go, whereas a leak raises the floor. A gauge that swings has an unsure
+# floor, so it also gets the distance from the middle third's lowest reading to its median.
 SLACK = {"MB": 12, "thousand objects": 5, "threads": 3, "descriptors": 6, "children": 1}
 
 
