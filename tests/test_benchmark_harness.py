@@ -160,3 +160,8 @@ def test_memory_that_grows_with_the_rows_misses_the_target_of_scale(benchmarks, 
     large, small = map(float, row.peak_memory.split(" / "))
     assert large - small > 100
     assert row.must.endswith("(missed)")
+
+
+def test_the_planning_workload_writes_states_that_restore(benchmarks, tmp_path):
+    row = benchmarks.workloads.planning.VARYING.run(benchmarks.contract.Options(tmp_path, rounds=1, scale=0.01))
+    assert "restore on 200 ranks" in row.notes[0]

@@ -61,8 +61,8 @@ def _states(loader: Any, case: str, cursor: Any) -> Any:
 
     if case == "start":
         return None
-    signature = loader.state_dict()["pipeline"]
-    states = [state.save(state.Place(0, cursor), signature, Share(rank, _WORLD)) for rank in range(_WORLD)]
+    loader.state_dict()  # This completes its identity.
+    states = [state.save(state.Place(0, cursor), loader._identity, Share(rank, _WORLD)) for rank in range(_WORLD)]
     return states[_RANK] if _CASES[case] == _WORLD else states
 
 
