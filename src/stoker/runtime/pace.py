@@ -114,8 +114,8 @@ class Pace:
         self._stall += (stalled - self._stall) / (3 if stalled > self._stall else 16)
         self._stalls.append(stalled)
         # Any machine stalls now and then. Larger chunks are worth their memory only if that will go on.
-        lasting = training > stalled / 4 or sorted(self._stalls)[4] > stalled / 4
-        if lasting and min(self._stall, stalled) > max(working / 2, 0.001):
+        slow = min(self._stall, stalled) > max(working / 2, 0.001)
+        if slow and max(training, sorted(self._stalls)[4]) > stalled / 4:
             doublings = math.ceil(math.log2(2 * stalled / working))
             self.stretch = min(self.stretch << doublings, _MOST_STRETCH)
         elif self._stall < working / 50:
