@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from stoker.core.ragged import Array
+from stoker.errors import PipelineError
 from stoker.formats import arrow
 from stoker.storage.paths import rooted
 
@@ -19,6 +22,10 @@ _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 _DELTA_TYPES = {"byte": "int8", "short": "int16", "integer": "int32", "long": "int64", "float": "float32"}
 _DELTA_TYPES |= {"double": "float64", "boolean": "bool", "date": "date32"}
 _DELTA_TYPES |= dict.fromkeys(("timestamp", "timestamp_ntz"), "timestamp[us]")
+
+
+class Misfit(Exception):
+    """A folder's value is not of its column's type."""
 
 
 def partitions(paths: Sequence[str], root: str, columns: Collection[str] | None = None) -> dict[str, list[Value]]:
@@ -60,20 +67,84 @@ def partition_type(values: Sequence[Value], declared: Collection[str] = ()) -> A
     return pa.int64() if whole else pa.string()
 
 
-def partition_column(value: Value, kind: Any, rows: int) -> Any:
-    """Returns an Arrow array of type `kind` that repeats one file's value. Raises ArrowException if it does not fit."""
+def partition_column(key: str, value: Value, kind: Any, rows: int, *, may_respell: bool) -> Any:
+    """Returns an Arrow array of type `kind` that repeats one folder's value, or raises `Misfit`.
+
+    `may_respell` says that the type is meant for the folders, so that `007` may become 7. It is not if the type is
+    that of a column which other files store.
+    """
     pa = arrow.pyarrow()
     if value is None:
         return pa.nulls(rows, kind)
     is_naive = pa.types.is_timestamp(kind) and not kind.tz
-    one = arrow.strings([value.removesuffix("Z") if is_naive else value]).cast(kind)
-    # Arrow's cast reads 0x10 as 16, and makes what overflows infinite.
-    is_hexadecimal = pa.types.is_integer(kind) and "x" in value.lower()
-    if is_hexadecimal or (
-        pa.types.is_floating(kind) and np.isinf(arrow.numbers(one)[0]) and "inf" not in value.lower()
-    ):
-        raise pa.ArrowInvalid(f"{value!r} is not {kind}")
-    return pa.repeat(one[0], rows)
+    with contextlib.suppress(pa.ArrowException):
+        one = arrow.strings([value.removesuffix("Z") if is_naive else value]).cast(kind)
+        is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind)
+        if not is_number or _spells(value, arrow.numbers(one)[0], may_respell):
+            return pa.repeat(one[0], rows)
+    raise Misfit(f'its folder gives {value!r} for column "{key}", which holds {kind}')
+
+
+def _spells(value: str, number: Any, may_respell: bool) -> bool:
+    """Whether `value` is this number. Arrow's cast reads 0x10 as 16, and makes what overflows infinite."""
+    if may_respell:
+        return "x" not in value.lower() and np.isinf(number) == ("inf" in value.lower())
+    return value in (str(number), str(number.item()), str(number.item()).removesuffix(".0"))
+
+
+class FolderColumns(NamedTuple):
+    """What folders give to tables whose files have no schema. It fills each row that has no value of its own."""
+
+    values: Mapping[str, Mapping[str, Value]] = {}  # by key, and then by folder
+    asked: frozenset[str] = frozenset()  # the keys whose types the user has set
+
+    @staticmethod
+    def of(paths: Sequence[str], root: str, columns: Collection[str] | None, asked: Collection[str]) -> FolderColumns:
+        folders, found = list(map(os.path.dirname, paths)), partitions(paths, root, columns)
+        values = {key: dict(zip(folders, of_files, strict=True)) for key, of_files in found.items()}
+        return FolderColumns(values, frozenset(values.keys() & asked))
+
+    def dtype(self, key: str) -> np.dtype[Any] | None:
+        """Returns the type that a key's values show, or None if all are null."""
+        kind = partition_type(list(self.values[key].values()))
+        return None if arrow.pyarrow().types.is_null(kind) else arrow.dtype_of(kind) or np.dtype(str)
+
+    def check(self, key: str, kind: Any) -> None:
+        """Refuses a type that the user has set, unless every folder's value fits it."""
+        try:
+            for value in dict.fromkeys(self.values[key].values()):
+                partition_column(key, value, kind, 1, may_respell=True)
+        except Misfit:
+            fix = 'Pass another, such as "str".'
+            what = f'The folders named "{key}=..." do not fit its type in types: {value!r} is not {kind}.'
+            raise PipelineError(f"{what} {fix}") from None
+
+    def value(self, key: str, path: str) -> Value:
+        return self.values[key][os.path.dirname(path)] if key in self.values else None
+
+    def added_to(self, table: Any, paths: Mapping[int, str], files: Array) -> tuple[Any, arrow.Complaints]:
+        """Fills the nulls of an Arrow table, whose row `n` is from `paths[files[n]]`, and says where that fails."""
+        pa, complaints = arrow.pyarrow(), arrow.Complaints()
+        for key in self.values:
+            if key not in table.schema.names or not (own := table[key].combine_chunks()).null_count:
+                continue
+            distinct, picks = np.unique(files, return_inverse=True)
+            ones = []
+            for file in distinct.tolist():
+                try:
+                    value = self.value(key, paths[file])
+                    ones.append(partition_column(key, value, own.type, 1, may_respell=key in self.asked))
+                except Misfit as misfit:
+                    ones.append(pa.nulls(1, own.type))
+                    why = f'{misfit} in other rows. Pass types={{"{key}": "str"}}, or leave it out with columns=.'
+                    complaints |= dict.fromkeys(np.flatnonzero(arrow.null_rows(own) & (files == file)).tolist(), why)
+            given = pa.concat_arrays(ones).take(arrow.integers(picks))
+            filled = arrow.pyarrow("pyarrow.compute").coalesce(own, given)
+            table = table.set_column(table.schema.get_field_index(key), key, filled)
+        return table, complaints
+
+
+NO_FOLDERS = FolderColumns()
 
 
 def _pairs(folder: str, root: str) -> dict[str, str]:

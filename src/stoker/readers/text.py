@@ -44,9 +44,8 @@ def read_csv(
     """
     from stoker.formats.text.delimited import Delimited
     from stoker.formats.text.dialect import Options
-    from stoker.formats.text.folder_columns import FolderColumns
     from stoker.formats.text.kinds import kinds_of
-    from stoker.formats.text.source import TextFiles, files_and_keys
+    from stoker.formats.text.source import TextFiles, table_files
 
     if delimiter is not None and not (
         isinstance(delimiter, str) and len(delimiter) == 1 and delimiter.isascii() and delimiter not in '"\r\n\0'
@@ -72,11 +71,10 @@ def read_csv(
         bool(quoted),
         _flag("keep_empty_rows", keep_empty_rows),
     )
-    files, keys = files_and_keys(paths, options.columns, storage_options, local_cache, "read_csv")
-    parser = Delimited.of(files, options, kinds, fill_nulls, keys)
-    folders = FolderColumns.of(files.paths, keys, parser.kinds, options.columns, kinds, fill_nulls)
+    files, folders = table_files(paths, options.columns, kinds, storage_options, local_cache, "read_csv")
+    parser = Delimited.of(files, options, kinds, fill_nulls, folders)
     settings = ("unquoted",) * (not options.quoted) + ("with empty rows",) * bool(keep_empty_rows)
-    return Dataset(TextFiles((), files, parser=parser, settings=settings, folders=folders))
+    return Dataset(TextFiles((), files, parser=parser, settings=settings))
 
 
 def read_jsonl(
@@ -96,16 +94,14 @@ def read_jsonl(
     A null or a missing key is an error, unless `fill_nulls` gives one value for all columns, or a dict of them.
     A file that is not Unicode needs `encoding`. Folders named `key=value` are columns too.
     """
-    from stoker.formats.text.folder_columns import FolderColumns
     from stoker.formats.text.jsonl import JsonLines
     from stoker.formats.text.kinds import kinds_of
-    from stoker.formats.text.source import TextFiles, files_and_keys
+    from stoker.formats.text.source import TextFiles, table_files
 
     codec, chosen, kinds = codec_name(encoding), names_or_none("columns", columns), kinds_of(types, json=True)
-    files, keys = files_and_keys(paths, chosen, storage_options, local_cache, "read_jsonl")
-    parser = JsonLines.of(files, codec, chosen, kinds, fill_nulls, keys)
-    folders = FolderColumns.of(files.paths, keys, parser.kinds, chosen, kinds, fill_nulls)
-    return Dataset(TextFiles((), files, parser=parser, folders=folders))
+    files, folders = table_files(paths, chosen, kinds, storage_options, local_cache, "read_jsonl")
+    parser = JsonLines.of(files, codec, chosen, kinds, fill_nulls, folders)
+    return Dataset(TextFiles((), files, parser=parser))
 
 
 def read_text(

@@ -21,9 +21,7 @@ def lay_out(root, files):
 def test_a_fill_never_stands_for_the_value_of_a_folder(tmp_path, kind, storing, lacking, first, fill):
     lay_out(tmp_path, {f"y={first}/a.{kind}": storing.format(first), f"y=2/a.{kind}": lacking})
     read = getattr(stoker, f"read_{kind}")
-    with pytest.raises(stoker.DataError, match=r'y=2/a.*column "y" .* its folder gives another.*columns='):
-        list(read(tmp_path, fill_nulls=fill))
-    assert list(read(tmp_path, fill_nulls=fill).ignore_errors()) == [{"a": 7, "y": first}]
+    assert list(read(tmp_path, fill_nulls=fill)) == list(read(tmp_path)) == [{"a": 7, "y": first}, {"a": 8, "y": 2}]
     assert list(read(tmp_path / "y=2", ["a", "y"])) == [{"a": 8, "y": 2}]
 
 
@@ -45,3 +43,28 @@ def test_folders_of_true_and_false_are_booleans_unless_types_says_otherwise(tmp_
     lay_out(tmp_path, {f"y={value}/a.csv": "a\n7\n" for value in spellings})
     assert [row["y"] for row in stoker.read_csv(tmp_path)] == [False, True]
     assert [row["y"] for row in stoker.read_csv(tmp_path, types={"y": "str"})] == spellings
+
+
+@pytest.mark.parametrize("kind", ["csv", "jsonl"])
+def test_a_folder_that_does_not_spell_the_stored_type_fails_only_the_rows_that_need_it(tmp_path, kind):
+    own, lacking = ("a,y\n{},{}\n", "{},\n") if kind == "csv" else ('{{"a": {}, "y": {}}}\n', '{{"a": {}}}\n')
+    folders = {"y=007": 0, "y=3": 2, "y=later": 4}
+    lay_out(tmp_path, {f"{name}/a.{kind}": own.format(a, 1) + lacking.format(a + 1) for name, a in folders.items()})
+    read = getattr(stoker, f"read_{kind}")
+    with pytest.raises(stoker.DataError, match=r"y=007/a.*its folder gives '007' for column \"y\".*types="):
+        list(read(tmp_path, fill_nulls=0))
+    for rows in (read(tmp_path), read(tmp_path).shuffle(6)):
+        assert {row["a"]: row["y"] for row in rows.ignore_errors()} == {0: 1, 2: 1, 3: 3, 4: 1}
+    assert {row["a"]: row["y"] for row in read(tmp_path, types={"y": "int8"}).ignore_errors()}[1] == 7
+
+
+def test_a_column_of_objects_gets_the_text_of_its_folder(tmp_path):
+    lay_out(tmp_path, {"y=01/a.jsonl": '{"a": 1, "y": [2]}\n{"a": 2}\n'})
+    assert list(stoker.read_jsonl(tmp_path, types={"y": "object"})) == [{"a": 1, "y": [2]}, {"a": 2, "y": "01"}]
+
+
+def test_caches_of_the_same_files_with_and_without_their_folders_stay_apart(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    lay_out(data, {"y=1/a.csv": "a\n7\n"})
+    assert list(stoker.read_csv(data).cache(tmp_path / "cache")) == [{"a": 7, "y": 1}]
+    assert list(stoker.read_csv(data / "y=1").cache(tmp_path / "cache")) == [{"a": 7}]

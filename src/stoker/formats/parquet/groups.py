@@ -17,7 +17,7 @@ from stoker.formats.parquet.batches import Batches
 from stoker.formats.parquet.catalog import BUFFER_BYTES, ParquetFiles, RowGroup
 from stoker.formats.parquet.footers import column_chunks, is_encrypted, leaves_of
 from stoker.formats.parquet.schemas import ONE_TYPE
-from stoker.formats.partitions import Value, partition_column
+from stoker.formats.partitions import Misfit, partition_column
 from stoker.plan.node import Scope
 from stoker.runtime.cursor import Cursor
 from stoker.runtime.lifetime import Lifetime
@@ -237,13 +237,11 @@ class _Decoding:
             if field.name not in columns:
                 value = catalog.in_folders[field.name][self.group.file] if field.name in catalog.in_folders else None
                 try:
-                    columns[field.name] = partition_column(value, field.type, len(batch))
-                    is_same = field.name not in catalog.stored or _is_same(value, columns[field.name])
-                except pa.ArrowException:
-                    is_same = False
-                if not is_same:
-                    what = f'its folder gives {value!r} for column "{field.name}", which holds {field.type}'
-                    raise self._row_error(start, f"{what} in other files. {ONE_TYPE}")
+                    columns[field.name] = partition_column(
+                        field.name, value, field.type, len(batch), may_respell=field.name not in catalog.stored
+                    )
+                except Misfit as misfit:
+                    raise self._row_error(start, f"{misfit} in other files. {ONE_TYPE}") from None
         table = pa.Table.from_arrays([columns[name] for name in catalog.schema.names], schema=catalog.schema)
         return table, batch.schema, misfits
 
@@ -271,15 +269,6 @@ class _Decoding:
 def _emptied(parts: list[_Part]) -> Iterator[_Part]:
     while parts:
         yield parts.pop(0)
-
-
-def _is_same(value: Value, column: Any) -> bool:
-    """Whether a folder's value has kept its digits as a number of this column. Arrow's casts check the other types."""
-    types = arrow.pyarrow().types
-    if value is None or not len(column) or not (types.is_integer(column.type) or types.is_floating(column.type)):
-        return True
-    number = arrow.numbers(column)[0]
-    return value in (str(number), str(number.item()), str(number.item()).removesuffix(".0"))
 
 
 def _sizes(reader: Any, group: RowGroup, leaves: list[int]) -> _Sizes:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from stoker.core.ragged import Array
 from stoker.errors import DataError
 from stoker.formats.arrow import Complaints, TableConverter, integers, null_rows, pyarrow, strings
 from stoker.formats.file_source import PackedFiles
+from stoker.formats.partitions import NO_FOLDERS, FolderColumns
 from stoker.formats.text import tables
 from stoker.formats.text.dialect import Dialect, Options, find_layout
 from stoker.formats.text.framing import Cells, packed, spans_of
@@ -47,16 +48,13 @@ class Delimited:
     empty_is_null: frozenset[str]  # the columns of text in which an empty cell is not the empty string
     in_python: bool  # the sample has numbers that are not plainly written
     asked: frozenset[str] = frozenset()  # the columns to which the user gave a type that could also have been found
+    folders: FolderColumns = NO_FOLDERS
 
     call = "read_csv"
 
     @staticmethod
     def of(
-        files: PackedFiles,
-        options: Options,
-        types: Mapping[str, Any],
-        fill_nulls: Any,
-        folder_keys: Collection[str] = (),
+        files: PackedFiles, options: Options, types: Mapping[str, Any], fill_nulls: Any, folders: FolderColumns
     ) -> Delimited:
         pyarrow(purpose="Reading CSV")
         tallies: dict[str, Tally] = collections.defaultdict(Tally)
@@ -78,22 +76,18 @@ class Delimited:
                     if options.reads(name) and name not in types:
                         tally.add(cells, place, dialect.notations[place], options.null_values)
         where = files.paths[min(dialects, default=0)]
-        chosen = tables.chosen(list(tallies), options.columns, types, folder_keys, where)
-        found = {name: tallies[name].kind() for name in chosen}
-        kinds: dict[str, Any] = {
-            name: types.get(name, tables.kind_of_fill(fill_for(fill_nulls, name), TEXT) if kind is None else kind)
-            for name, kind in found.items()
-        }
-        tables.check_table_fills(kinds if dialects else {}, fill_nulls, folder_keys)
+        found = {name: tally.kind() for name, tally in tallies.items()}
+        kinds: dict[str, Any] = tables.settled(found, options.columns, types, fill_nulls, folders, TEXT, where)
+        tables.check_table_fills(kinds if dialects else {}, fill_nulls)
         empty_is_null = frozenset(
             name
             for name, kind in kinds.items()
             if kind is TEXT
-            and (isinstance(fill_for(fill_nulls, name), str) or (found[name] is None and name not in types))
+            and (isinstance(fill_for(fill_nulls, name), str) or (found.get(name) is None and name not in types))
         )
         in_python = any(kind is not TEXT and not tallies[name].plain for name, kind in kinds.items())
         asked = frozenset(name for name, kind in types.items() if kind in (INT, FLOAT))
-        return Delimited(options, kinds, fill_nulls, empty_is_null, in_python, asked)
+        return Delimited(options, kinds, fill_nulls, empty_is_null, in_python, asked, folders)
 
     def begin(self, files: PackedFiles, number: int) -> FileLayout:
         layout = path, _, _, dialect = find_layout(files, number, self.options)
@@ -134,8 +128,9 @@ class Delimited:
         if not self.kinds:
             return Rows([None] * len(chunk)), complaints
         table = pa.concat_tables(parts).take(integers(np.argsort(np.concatenate(places)))) if parts[1:] else parts[0]
+        table, misfits = self.folders.added_to(table, block.paths(), chunk.tags[:, SPLIT])
         columns, nulls = self._converter.convert(table)
-        return columns, {row: why + _NULL_AS_TEXT for row, why in nulls.items()} | complaints
+        return columns, {row: why + _NULL_AS_TEXT for row, why in nulls.items()} | misfits | complaints
 
     def _arrays(self, chunk: Chunk, dialect: Dialect) -> tuple[dict[str, Any], Complaints]:
         """Returns an Arrow array for each column that is read and that these rows have."""

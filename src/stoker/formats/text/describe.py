@@ -10,13 +10,13 @@ from typing import NamedTuple
 from stoker.errors import DataError
 from stoker.formats.file_source import PackedFiles
 from stoker.formats.file_stream import END
+from stoker.formats.partitions import NO_FOLDERS
 from stoker.formats.text.delimited import Delimited
 from stoker.formats.text.dialect import Dialect, Options
 from stoker.formats.text.jsonl import JsonLines
 from stoker.formats.text.kinds import spelled
 from stoker.formats.text.lines import stretches
 from stoker.formats.text.plain import PlainText
-from stoker.formats.text.source import LineParser
 from stoker.formats.text.stream import LineStart, text_from
 from stoker.storage.compression import DecompressionError
 from stoker.storage.empty_shards import PACKED_NAME
@@ -60,14 +60,12 @@ def describe(path: str) -> Description | None:
 
 
 def _described(files: PackedFiles, reader: str) -> Description:
-    parser: LineParser = PlainText(None)
-    columns: dict[str, str] = {}
-    if reader != "read_text":
-        is_csv = reader == "read_csv"
-        parser = table = (
-            Delimited.of(files, Options(), {}, None) if is_csv else JsonLines.of(files, None, None, {}, None)
-        )
-        columns = {name: spelled(kind) for name, kind in table.kinds.items()}
+    parser: PlainText | Delimited | JsonLines = PlainText(None)
+    if reader == "read_csv":
+        parser = Delimited.of(files, Options(), {}, None, NO_FOLDERS)
+    elif reader == "read_jsonl":
+        parser = JsonLines.of(files, None, None, {}, None, NO_FOLDERS)
+    columns = {} if isinstance(parser, PlainText) else {name: spelled(kind) for name, kind in parser.kinds.items()}
     _, syntax, place, dialect = parser.begin(files, 0)
     rows, damage = 0, None
     for stretch in stretches(files, 0, syntax, place):

@@ -13,19 +13,21 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from stoker.core import nests
-from stoker.core.chunk import Block, Chunk, Columns, Rows
+from stoker.core.chunk import SPLIT, Block, Chunk, Columns, Rows
 from stoker.core.frozen import frozen
+from stoker.core.ragged import Array
 from stoker.errors import DataError
 from stoker.formats.arrow import Complaints, TableConverter, pyarrow
 from stoker.formats.encoding import bad_bytes
 from stoker.formats.file_source import PackedFiles
 from stoker.formats.loading.json_depth import TOO_DEEP, too_deep
+from stoker.formats.partitions import NO_FOLDERS, FolderColumns
 from stoker.formats.text import tables
 from stoker.formats.text.framing import RowKind, Syntax
 from stoker.formats.text.head import read_head
@@ -52,6 +54,7 @@ class JsonLines:
     fill_nulls: Any
     skips_others: bool  # keys that are not among the columns
     asked: frozenset[str] = frozenset()  # the columns to which the user gave an object's fields, or float64
+    folders: FolderColumns = NO_FOLDERS
 
     call = "read_jsonl"
 
@@ -62,7 +65,7 @@ class JsonLines:
         columns: Sequence[str] | None,
         types: Mapping[str, Kind],
         fill_nulls: Any,
-        folder_keys: Collection[str] = (),
+        folders: FolderColumns,
     ) -> JsonLines:
         pyarrow("pyarrow.json", "Reading JSON Lines")
         records = []
@@ -77,14 +80,15 @@ class JsonLines:
                 "Choose some with columns=, or use read_text(paths).map(json.loads).",
                 files.paths[0],
             )
-        added = [name for name in (*types, *(() if records else columns or ())) if name not in folder_keys]
-        kinds = {
-            name: types[name] if name in types else _kind_of(fields.get(name, []), fill_for(fill_nulls, name))
-            for name in tables.chosen(list(dict.fromkeys([*fields, *added])), columns, {}, folder_keys, files.paths[0])
-        }
-        tables.check_table_fills(kinds if records else {}, fill_nulls, folder_keys)
+        added = [name for name in (*types, *(() if records else columns or ())) if name not in folders.values]
+        found: dict[str, Kind | None] = dict.fromkeys([*fields, *added])
+        for name in fields.keys() & (columns or fields) - types.keys():
+            if any(value is not None for value in fields[name]):
+                found[name] = _kind_of(fields[name], fill_for(fill_nulls, name))
+        kinds = tables.settled(found, columns, types, fill_nulls, folders, OBJECT, files.paths[0])
+        tables.check_table_fills(kinds if records else {}, fill_nulls)
         asked = frozenset(name for name, kind in types.items() if _has_fields(kind) or "float64" in spelled(kind))
-        return JsonLines(encoding, kinds, fill_nulls, columns is not None, asked)
+        return JsonLines(encoding, kinds, fill_nulls, columns is not None, asked, folders)
 
     def begin(self, files: PackedFiles, number: int) -> FileLayout:
         return _layout(files, number, self.encoding)
@@ -99,9 +103,9 @@ class JsonLines:
 
     def parse(self, chunk: Chunk) -> tuple[Block, Complaints]:
         assert isinstance(chunk.block, Lines)
-        rows = chunk.block.listed()
+        rows, paths, files = chunk.block.listed(), chunk.block.paths(), chunk.tags[:, SPLIT]
         if not chunk.failures and (table := self._by_arrow(rows)) is not None:
-            return self._converted(table)
+            return self._converted(table, paths, files)
         records, complaints = [], {}
         for number, row in enumerate(rows):
             try:
@@ -111,7 +115,7 @@ class JsonLines:
                 complaints[number] = str(refusal)
         if not self.kinds:
             return Rows(records), complaints
-        columns, nulls = self._columns(records)
+        columns, nulls = self._columns(records, paths, files)
         return columns, nulls | complaints
 
     def _by_arrow(self, rows: list[bytes]) -> Any | None:
@@ -147,10 +151,11 @@ class JsonLines:
         schema = pyarrow().schema({name: arrow_type(pyarrow(), self.kinds[name]) for name in self._types})
         return TableConverter(schema, self.fill_nulls)
 
-    def _converted(self, table: Any) -> tuple[Columns, Complaints]:
+    def _converted(self, table: Any, paths: Mapping[int, str], files: Array) -> tuple[Columns, Complaints]:
         schema = self._converter.arrow_schema
-        columns, nulls = self._converter.convert(table if table.schema == schema else table.cast(schema))
-        return columns, {row: why + _AS_WRITTEN for row, why in nulls.items()}
+        table, misfits = self.folders.added_to(table if table.schema == schema else table.cast(schema), paths, files)
+        columns, nulls = self._converter.convert(table)
+        return columns, {row: why + _AS_WRITTEN for row, why in nulls.items()} | misfits
 
     def _by_python(self, row: bytes) -> dict[str, Any]:
         try:
@@ -199,21 +204,24 @@ class JsonLines:
             f'{rounding} types={{"{column}": "object"}}.'
         )
 
-    def _columns(self, records: list[dict[str, Any]]) -> tuple[Columns, Complaints]:
+    def _columns(
+        self, records: list[dict[str, Any]], paths: Mapping[int, str], files: Array
+    ) -> tuple[Columns, Complaints]:
         pa = pyarrow()
         nest: dict[str, Any] = {}
         complaints: Complaints = {}
         if self._types:
             table = pa.table({name: pa.array([r.get(name) for r in records], t) for name, t in self._types.items()})
-            typed, complaints = self._converted(table)
+            typed, complaints = self._converted(table, paths, files)
             nest = typed.batch()
         for name in (name for name in self.kinds if name not in self._types):
             nest[name] = values = np.fromiter((record.get(name) for record in records), object, len(records))
             fill = fill_for(self.fill_nulls, name)
             has_fill = name in self.fill_nulls if isinstance(self.fill_nulls, Mapping) else fill is not None
             for row in (row for row, value in enumerate(values) if value is None):
-                values[row] = nests.snapshot(fill)
-                if not has_fill:
+                given = self.folders.value(name, paths[files.item(row)])
+                values[row] = nests.snapshot(fill) if given is None else given
+                if given is None and not has_fill:
                     fix = f'Pass fill_nulls={{"{name}": ...}}, or leave it out with columns=.'
                     complaints.setdefault(row, f'column "{name}" is null. {fix}')
         return Columns.of(*nests.flatten({name: nest[name] for name in self.kinds})), complaints

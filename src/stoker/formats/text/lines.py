@@ -50,6 +50,9 @@ class Lines(Block):
     def listed(self) -> list[bytes]:
         return unpacked(self.packed)
 
+    def paths(self) -> dict[int, str]:
+        return {split: layout.path for split, layout in self.layouts.items()}
+
     def bad_bytes(self) -> dict[int, str]:
         """Returns what is wrong with each row that is not text."""
         rows = self.listed() if bad_bytes(self.text()) else []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from stoker.core.chunk import ORDINAL, SPLIT, Block, Chunk, Failure, State
@@ -12,8 +12,7 @@ from stoker.errors import DataError
 from stoker.formats.arrow import Complaints
 from stoker.formats.file_source import PackedFiles
 from stoker.formats.file_stream import ByteStream, Decode, scan_stage
-from stoker.formats.partitions import Value, partitions
-from stoker.formats.text.folder_columns import FolderColumns
+from stoker.formats.partitions import FolderColumns
 from stoker.formats.text.lines import FileLayout, LineCursor, Lines, line_error
 from stoker.formats.text.stream import is_stored_as_is
 from stoker.plan.node import Node, Scope, StoredKey
@@ -58,24 +57,28 @@ class KnownFiles(PackedFiles):
         return self._known[number]
 
 
-def files_and_keys(
-    paths: Paths, columns: Sequence[str] | None, storage_options: StorageOptions, local_cache: CacheFolder, call: str
-) -> tuple[KnownFiles, dict[str, list[Value]]]:
-    """Returns the files of a table, and what their `key=value` folders say of each."""
+def table_files(
+    paths: Paths,
+    columns: Sequence[str] | None,
+    typed: Collection[str],
+    storage_options: StorageOptions,
+    local_cache: CacheFolder,
+    call: str,
+) -> tuple[KnownFiles, FolderColumns]:
+    """Returns the files of a table, and the columns that their `key=value` folders give."""
     found = expand(patterns := patterns_of(paths), storage_options, local_cache, call)
     files = KnownFiles.of(found)
-    return files, partitions(files.paths, common_folder(patterns, found), columns)
+    return files, FolderColumns.of(files.paths, common_folder(patterns, found), columns, typed)
 
 
 @frozen
 class TextFiles(ByteStream):
     files: KnownFiles
     parser: LineParser
-    folders: FolderColumns | None = None
 
     @property
     def stored_key(self) -> StoredKey:
-        return StoredKey(self.parser.call, "files mix_seed own parser settings folders")
+        return StoredKey(self.parser.call, "files mix_seed own parser settings")
 
     def describe(self, split: int, ordinal: int) -> str:
         return f"line {ordinal} of {self.files.paths[split]}"
@@ -98,7 +101,7 @@ class TextFiles(ByteStream):
         list(self.files.each(self.is_lost, [split for split in splits if self.files.url(split)]))  # for their layouts
 
     def reader(self, batch_size: int) -> Node:
-        parse = functools.partial(_parsed, self.parser, self.folders)  # Workers need not be sent the list of files.
+        parse = functools.partial(_parsed, self.parser)  # Workers need not be sent the list of files.
         return scan_stage(self, Decode(f"{self.label()}: parse", parse, movable=self.parser.in_python), batch_size)
 
 
@@ -107,14 +110,11 @@ class PlainFiles(TextFiles):
     row_name = "line"
 
 
-def _parsed(parser: LineParser, folders: FolderColumns | None, chunk: Chunk, context: Context) -> Chunk:
+def _parsed(parser: LineParser, chunk: Chunk, context: Context) -> Chunk:
     """Turns a chunk of `Lines` into elements. Rows that had failed keep their first error."""
     assert isinstance(chunk.block, Lines)
     values, complaints = parser.parse(chunk)
-    paths, tags = {split: layout.path for split, layout in chunk.block.layouts.items()}, chunk.tags
-    if folders:
-        values, nulls = folders.added_to(values, tags[:, SPLIT], paths)
-        complaints = nulls | complaints
+    paths, tags = chunk.block.paths(), chunk.tags
     failures = {
         row: Failure(line_error(paths[tags.item(row, SPLIT)], tags.item(row, ORDINAL), why))
         for row, why in complaints.items()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,9 @@ import numpy as np
 from stoker.errors import DataError, PipelineError
 from stoker.formats.arrow import check_fills, pyarrow
 from stoker.formats.file_source import PackedFiles
+from stoker.formats.partitions import FolderColumns
 from stoker.formats.text.framing import unpacked
-from stoker.formats.text.kinds import BOOL, FLOAT, OBJECT, TEXT, Kind, arrow_type
+from stoker.formats.text.kinds import BOOL, FLOAT, OBJECT, TEXT, Kind, arrow_type, fill_for
 from stoker.formats.text.lines import FileLayout, stretches
 from stoker.formats.text.stream import PIECE_BYTES
 from stoker.storage.files import long_heads
@@ -49,28 +50,38 @@ def sample(files: PackedFiles, begin: Callable[[int], FileLayout]) -> Iterator[t
             yield number, rows
 
 
-def chosen(
-    found: Sequence[str],
+def settled(
+    found: Mapping[str, Kind | None],
     columns: Sequence[str] | None,
     types: Mapping[str, Kind],
-    folder_keys: Collection[str],
+    fill_nulls: Any,
+    folders: FolderColumns,
+    unseen: Kind,
     where: str,
-) -> list[str]:
-    """Returns the columns to read from the files, given those that the sample has and those that folders give."""
-    stored = set(found)
+) -> dict[str, Kind]:
+    """Returns the type of each column that is read.
+
+    `found` has those of the sample, with None for a column that has shown no value. Such a column takes the type of its
+    folders, or else that of its fill, or else `unseen`.
+    """
+    known = {**found, **{key: folders.dtype(key) for key in folders.values if found.get(key) is None}}
     for option, names in (("columns", columns or ()), ("types", types)):
-        if found and (unknown := [name for name in names if name not in stored and name not in folder_keys]):
+        if found and (unknown := [name for name in names if name not in known]):
             raise PipelineError(
                 f'{option} names "{unknown[0]}", but {where} has the columns {list(found)[:50]}. Check its spelling.'
             )
-    return [name for name in columns or found if name in stored or name not in folder_keys]
+    for key in folders.asked - found.keys():
+        if types[key] is not OBJECT:
+            folders.check(key, arrow_type(pyarrow(), types[key]))
+    kinds = {name: types.get(name, known.get(name)) for name in columns or known}
+    return {n: kind_of_fill(fill_for(fill_nulls, n), unseen) if kind is None else kind for n, kind in kinds.items()}
 
 
-def check_table_fills(kinds: Mapping[str, Kind], fill_nulls: Any, folder_keys: Collection[str]) -> None:
+def check_table_fills(kinds: Mapping[str, Kind], fill_nulls: Any) -> None:
     if kinds and isinstance(fill_nulls, Mapping):
-        pa, others = pyarrow(), {name for name in (*kinds, *folder_keys) if kinds.get(name, OBJECT) is OBJECT}
-        schema = pa.schema({name: arrow_type(pa, kind) for name, kind in kinds.items() if name not in others})
-        check_fills(schema, {name: fill for name, fill in fill_nulls.items() if name not in others})
+        pa = pyarrow()
+        schema = pa.schema({name: arrow_type(pa, kind) for name, kind in kinds.items() if kind is not OBJECT})
+        check_fills(schema, {name: fill for name, fill in fill_nulls.items() if kinds.get(name) is not OBJECT})
 
 
 def kind_of_fill(fill: Any, otherwise: Kind) -> Kind:
