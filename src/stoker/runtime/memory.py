@@ -8,6 +8,7 @@ import enum
 import functools
 import math
 import re
+import sys
 import threading
 from collections import deque
 from time import perf_counter
@@ -239,11 +240,13 @@ _tidy_due = perf_counter() + _TIDY_SECONDS
 
 
 def tidy_heap_when_due() -> None:
-    """Trims the heap now and then. Threads come and go, and each of glibc's arenas keeps the most that it has held."""
+    """Hands free memory back now and then. Threads come and go, and allocators keep the most that each has held."""
     global _tidy_due
     if (start := perf_counter()) > _tidy_due:
         _tidy_due = start + _TIDY_SECONDS
         _native.trim_heap()
+        if arrow_pool := getattr(sys.modules.get("pyarrow"), "default_memory_pool", None):  # It has a heap of its own.
+            arrow_pool().release_unused()
         _tidy_due = max(_tidy_due, start + (perf_counter() - start) / _TIDY_SHARE)
 
 
