@@ -142,7 +142,7 @@ def _no_rows() -> Chunk:
 
 def enter(contents: Contents, scope: Scope) -> None:
     """Notes a pass that reads by position, so that its tasks can compute missing rows with its loader's settings."""
-    scope.lifetime.root.kept.setdefault(Contents, weakref.WeakKeyDictionary())[contents] = scope
+    scope.lifetime.kept.setdefault(Contents, weakref.WeakKeyDictionary())[contents] = scope
 
 
 def gather(contents: Contents, tags: Array, context: Context) -> Chunk:
@@ -161,7 +161,7 @@ def gather(contents: Contents, tags: Array, context: Context) -> Chunk:
 
 def _gathered(contents: Contents, tags: Array, context: Context, room: int) -> Chunk:
     store, upstream = contents.store, contents.by_position
-    passing: Scope | None = context.lifetime.root.kept.get(Contents, {}).get(contents)
+    passing: Scope | None = context.lifetime.kept.get(Contents, {}).get(contents)
     scope_of_task = functools.partial(_scope_of_task, contents, passing, context)
 
     def fetch(is_stored: int, own: Array) -> Chunk:

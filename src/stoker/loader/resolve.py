@@ -34,7 +34,7 @@ def resolving(settings: Settings) -> contextlib.closing[Lifetime]:
 def scope_for_filling(inline: bool) -> Scope:
     """Returns the scope in which a cache is filled outside a pass. A loader that is resolving lends its settings."""
     outer = current.lifetime
-    settings = outer.root.kept.get(Settings) if outer else None
+    settings = outer.kept.get(Settings) if outer else None
     scope = new_scope(new_resources(LOOKING if inline else settings or Settings()), 0)
     scope.lifetime.on_stop(scope.resources.close)
     if outer and settings:

@@ -126,7 +126,7 @@ def _running(stage: Stage, scope: Scope, state: State | None, wanted: Wanted | N
     is_one_of_many = resources.ledger.is_one_of_many and not inline
     before = dataclasses.replace(scope, resources=resources.behind_seat()) if is_one_of_many else scope
     feed, runner = before.open(stage.parent, state, wanted), runner_of(stage, resources, inline=scope.inline)
-    runner.sizer.ledger = resources.ledger  # `explain` may have made the runner, and knows of no input's fraction.
+    runner.sizer.use(resources.ledger)  # `explain` may have made the runner, and knows of no input's fraction.
     runner.tuner.restart()
     if is_one_of_many:
         runner.tuner.start_narrow()

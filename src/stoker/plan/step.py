@@ -7,7 +7,7 @@ import enum
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from stoker.core.chunk import ORDINAL, PADDING, SPLIT, Chunk, Columns
+from stoker.core.chunk import ORDINAL, PADDING, SEQ, SPLIT, Chunk, Columns
 from stoker.core.frozen import frozen
 from stoker.core.ragged import Array
 from stoker.errors import DataError
@@ -118,7 +118,7 @@ class StageTask:
 
     def __call__(self, chunk: Chunk, context: Context) -> Iterator[Chunk]:
         """Runs the steps. What one of them leaves unfinished follows as further results."""
-        return self._from(0, chunk, context, chunk.seqs(), 0)
+        return self._from(0, chunk, context, chunk.tags[:, SEQ], 0)
 
     def _from(self, first: int, chunk: Chunk, context: Context, seqs: Array, unfinished: int) -> Iterator[Chunk]:
         """Runs the steps from `first` on. `unfinished` counts rows of the task's input, which has these `seqs`.
@@ -130,6 +130,7 @@ class StageTask:
         for number in range(first, len(self.steps)):
             while chunk and (result := _measured(self.steps[number], chunk, context)).unfinished:
                 chunk = chunk.take(slice(-result.unfinished, None))
+                seqs = seqs.copy()  # A reader may renumber results in place. A copy lets go of the GIL, so it is late.
                 left = len(seqs) - int(seqs.searchsorted(chunk.seq(0)))
                 yield from self._from(number + 1, result, context, seqs, left)
             chunk = result if chunk else chunk

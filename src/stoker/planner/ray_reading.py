@@ -95,7 +95,7 @@ class RayReader:
     def __init__(self, source: FileStream, scope: Scope) -> None:
         self._source, self._scope = source, scope
         # One job for each pass, however often a repeat opens the stream.
-        remotes: dict[FileStream, OnRay] = scope.lifetime.root.kept.setdefault(RayReader, {})
+        remotes: dict[FileStream, OnRay] = scope.lifetime.kept.setdefault(RayReader, {})
         if source not in remotes:
             task = _Reading(source, scope.resources.settings.memory, scope.resources.ledger.budget)
             remotes[source] = OnRay(task, (), source.label(), scope.lifetime)

@@ -80,7 +80,7 @@ class ChunkSizer:
         # Chunks are this many times larger while each hand-over is slow, as when the trainer holds the GIL.
         self.stretch = 1
         self.woken_late = 0.0  # the seconds that a thread took to go on, once there was room for the latest chunk
-        self.ledger, self._python, self._cluster = ledger, python, cluster
+        self._python, self._cluster = python, cluster
         # Native code fills megabytes in a millisecond, and the Python around each chunk would be a quarter of that.
         self._least_stretch = _MOST_STRETCH if views else 1 if python else 2
         self._fixed = fixed_rows is not None
@@ -90,31 +90,37 @@ class ChunkSizer:
         self._trained = math.inf  # the consumer's clock, at the latest chunk
         self._overhead = _Overhead()
         self._remote = False
+        self.use(ledger)
 
     def rows_after(self, fed: int) -> int:
         """The rows for the next chunk. If it can end where a batch does, no list has to be cut and joined."""
         rows = self.rows
         return rows if self._fixed or rows < self.batch_size else rows - (fed + rows) % self.batch_size
 
-    def most_bytes(self) -> int:
+    def use(self, ledger: Ledger) -> None:
+        """Sizes chunks by this view of the ledger, which may differ from pass to pass."""
+        self._ledger, self._limits = ledger, (ledger.chunk_bytes, ledger.share(Share.LARGEST_CHUNK))
+        self._set_most_bytes()
+
+    def _set_most_bytes(self) -> None:
         """Rows cross to a worker by copying, which looks like a stall but grows with the chunk."""
-        stretch = max(1 if self._remote else self.stretch, self._least_stretch)
-        return min(self.ledger.chunk_bytes * stretch, self.ledger.share(Share.LARGEST_CHUNK))
+        usual, largest = self._limits
+        self.most_bytes = min(usual * max(1 if self._remote else self.stretch, self._least_stretch), largest)
 
     def check_fits(self, cost: Cost, stage: str) -> None:
         """Raises `BudgetError` if even the smallest chunk is too large."""
         size = cost.size * min(self.row_multiple, cost.rows) // cost.rows
-        if size > self.ledger.budget:
+        if size > self._ledger.budget:
             what = f"A batch of {self.row_multiple}" if self.row_multiple > 1 else "One element"
-            self.ledger.check_fits(size, f"{what} of {stage}", "make elements or batches smaller")
+            self._ledger.check_fits(size, f"{what} of {stage}", "make elements or batches smaller")
 
     def observe(self, cost: Cost, *, crowded: int, surprised: bool, trained: float) -> None:
         """`crowded`: the stage's threads if they are more than the cores, or 0. `surprised`: the task stopped early.
         `trained`: a clock that stands still while the consumer waits."""
         rows = cost.rows
         tidy_heap_when_due()
-        if self.ledger.strict and (self._python or self.ledger.is_one_of_many):
-            self.ledger.sweeper.passed(cost.size, self.ledger.budget)
+        if self._ledger.strict and (self._python or self._ledger.is_one_of_many):
+            self._ledger.sweeper.passed(cost.size, self._ledger.budget)
         if surprised:
             self._costs.clear()
         took = cost.seconds - cost.stalled_seconds if self._python else cost.cpu_seconds
@@ -125,6 +131,7 @@ class ChunkSizer:
         each = max(min(self._costs), 1e-9)
         self._stretch(cost.stalled_seconds + self.woken_late, each * self.rows, trained - self._trained)
         self._remote, self.woken_late, self._trained = cost.remote, 0.0, trained
+        self._set_most_bytes()
         self.seconds = min((_PROCESS_SECONDS if cost.remote else _THREAD_SECONDS) * self.stretch, _LONGEST_SECONDS)
         if cost.remote and self._cluster:
             self.seconds = _CLUSTER_SECONDS
@@ -137,7 +144,7 @@ class ChunkSizer:
             longest = max(_WAITING_SECONDS, crowded * _WAITING_SECONDS_PER_THREAD)
             best = max(best, int(min(_WAITING_CPU_SECONDS * rows / (cost.cpu_seconds or 1), longest / each)))
             self.seconds = max(self.seconds, min(best * each, longest))
-        fitting, most = self.most_bytes() // self.row_bytes, _MOST_ROWS * self._least_stretch
+        fitting, most = self.most_bytes // self.row_bytes, _MOST_ROWS * self._least_stretch
         self.why = "by their size" if fitting < min(best, most) else "by the time they take"
         best = min(best, fitting, max(8 * rows, self.rows), most)
         self.rows = max(best - best % self.row_multiple, self.row_multiple)

@@ -35,12 +35,12 @@ class Cursor(ABC):
     def read(self, most: int) -> Chunk | None:
         """Returns from 1 to `most` rows, or None at the end."""
         chunk, self._held = self._held, None
-        while not chunk:
+        while chunk is None or not len(chunk.tags):
             if self._ended:
                 return None
             chunk = self.meter.measure(self._next, most) if self.meter else self._next(most)
             self._ended = chunk is None
-        return self.keep(chunk, most)
+        return chunk if len(chunk.tags) <= most else self.keep(chunk, most)
 
     def is_ready(self) -> bool:
         """True if a read is known not to wait."""

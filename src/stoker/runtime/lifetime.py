@@ -62,12 +62,13 @@ class Lifetime:
         self._parent = parent
         self._callbacks: set[Callable[[], None]] = set()
         self._threads: set[threading.Thread] = parent._threads if parent else set()
+        # What other modules keep for as long as the pass, by their class.
+        self.kept: dict[type, Any] = parent.kept if parent else {}
         if parent:
             parent.on_stop(self.stop)
         else:
             _roots.add(self)
             self.inherited = Inherited()
-            self.kept: dict[type, Any] = {}  # what other modules keep for as long as the pass, by their class
 
     @property
     def root(self) -> Lifetime:
@@ -76,9 +77,8 @@ class Lifetime:
 
     def one_for_pass(self, key: type, make: Callable[[], Result]) -> Result:
         """Returns what the whole pass keeps under `key`, which the first caller makes."""
-        kept = self.root.kept
-        found: Result | None = kept.get(key)
-        return kept.setdefault(key, make()) if found is None else found
+        found: Result | None = self.kept.get(key)
+        return self.kept.setdefault(key, make()) if found is None else found
 
     def on_stop(self, callback: Callable[[], None]) -> None:
         """`callback` must not block, and may be called twice."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from time import perf_counter
 
 from stoker.core.chunk import Chunk
-from stoker.runtime.chunk_sizer import ChunkSizer
+from stoker.runtime.chunk_sizer import ChunkSizer, Cost
 from stoker.runtime.context import Context
 from stoker.runtime.executor import Executor, LocalExecutor, StageJob
 from stoker.runtime.lifetime import Lifetime
@@ -39,13 +39,13 @@ class StageRunner:
     def run(self, chunk: Chunk, context: Context) -> Iterator[tuple[Chunk, int]]:
         """Yields results with their sizes: one, or several if the rows turn out much slower or larger than those
         before them. Each but the last has `unfinished` set."""
-        row_bytes, state_at = chunk.nbytes() // len(chunk), chunk.state_at
-        context = context.divided(self.sizer.most_bytes(), 5 * self.sizer.seconds + 0.035, self.sizer.row_multiple)
+        row_bytes, state_at = chunk.nbytes() // len(chunk.tags), chunk.state_at
+        context = context.divided(self.sizer.most_bytes, 5 * self.sizer.seconds + 0.035, self.sizer.row_multiple)
         for result, cost in Stalls.of(context.lifetime).watched(self.name, self._current().run(chunk, context)):
             if result.failures:
                 self._job.name_failures(result)
             result.state_at, size = state_at, result.nbytes()
-            cost = cost._replace(size=max(row_bytes * cost.rows, size))
+            cost = Cost(cost.rows, max(row_bytes * cost.rows, size), *cost[2:])
             self.sizer.check_fits(cost, self.name)
             crowded = width if (width := self.tuner.choice.width) > self.tuner.bounds.cores else 0
             trained = perf_counter() - self.tuner.consumer.waited_seconds()

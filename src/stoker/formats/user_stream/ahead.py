@@ -75,7 +75,7 @@ class RouteAhead(Iterator[Cursor]):
     """A cursor for each split of a route. With each, it begins later ones on any threads that are free."""
 
     def __init__(self, names: Sequence[Any], stage_of: StageOf, route: Route, scope: Scope) -> None:
-        kept, ledger = scope.lifetime.root.kept, scope.resources.ledger
+        kept, ledger = scope.lifetime.kept, scope.resources.ledger
         self.names, self.stage_of, self.scope = names, stage_of, scope
         self.threads = None if scope.inline else kept.setdefault(_ReaderThreads, _ReaderThreads(scope))
         # The bytes that a split may hold. Where they come one after another, later ones only gain by going far ahead.

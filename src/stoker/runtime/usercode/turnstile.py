@@ -55,9 +55,8 @@ class Turnstile:
         return Turnstile, (self.subject, self._in_turn)
 
 
-def _accesses(root: Lifetime) -> weakref.WeakKeyDictionary[Turnstile, FunctionAccess]:
-    found: weakref.WeakKeyDictionary[Turnstile, FunctionAccess] | None = root.kept.get(Turnstile)
-    return root.kept.setdefault(Turnstile, weakref.WeakKeyDictionary()) if found is None else found
+def _accesses(lifetime: Lifetime) -> weakref.WeakKeyDictionary[Turnstile, FunctionAccess]:
+    return lifetime.one_for_pass(Turnstile, weakref.WeakKeyDictionary)
 
 
 @contextlib.contextmanager
