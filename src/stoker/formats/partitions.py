@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +24,7 @@ _DELTA_TYPES |= {"double": "float64", "boolean": "bool", "date": "date32"}
 _DELTA_TYPES |= dict.fromkeys(("timestamp", "timestamp_ntz"), "timestamp[us]")
 
 
-class Misfit(Exception):
+class FolderMisfit(Exception):
     """A folder's value is not of its column's type."""
 
 
@@ -68,7 +68,7 @@ def partition_type(values: Sequence[Value], declared: Collection[str] = ()) -> A
 
 
 def partition_column(key: str, value: Value, kind: Any, rows: int, *, may_respell: bool) -> Any:
-    """Returns an Arrow array of type `kind` that repeats one folder's value, or raises `Misfit`.
+    """Returns an Arrow array of type `kind` that repeats one folder's value, or raises `FolderMisfit`.
 
     `may_respell` says that the type is meant for the folders, so that `007` may become 7. It is not if the type is
     that of a column which other files store.
@@ -82,7 +82,7 @@ def partition_column(key: str, value: Value, kind: Any, rows: int, *, may_respel
         is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind)
         if not is_number or _spells(value, arrow.numbers(one)[0], may_respell):
             return pa.repeat(one[0], rows)
-    raise Misfit(f'its folder gives {value!r} for column "{key}", which holds {kind}')
+    raise FolderMisfit(f'its folder gives {value!r} for column "{key}", which holds {kind}')
 
 
 def _spells(value: str, number: Any, may_respell: bool) -> bool:
@@ -93,15 +93,22 @@ def _spells(value: str, number: Any, may_respell: bool) -> bool:
 
 
 class FolderColumns(NamedTuple):
-    """What folders give to tables whose files have no schema. It fills each row that has no value of its own."""
+    """What folders give to tables whose files have no schema. It fills each row that lacks the column."""
 
     values: Mapping[str, Mapping[str, Value]] = {}  # by key, and then by folder
     asked: frozenset[str] = frozenset()  # the keys whose types the user has set
 
     @staticmethod
-    def of(paths: Sequence[str], root: str, columns: Collection[str] | None, asked: Collection[str]) -> FolderColumns:
-        folders, found = list(map(os.path.dirname, paths)), partitions(paths, root, columns)
-        values = {key: dict(zip(folders, of_files, strict=True)) for key, of_files in found.items()}
+    def of(
+        paths: Sequence[str], root: str, columns: Collection[str] | None, asked: Collection[str], nulls: Collection[str]
+    ) -> FolderColumns:
+        """A key whose type is `asked` for counts wherever its folder lies. `nulls` are spellings of no value."""
+        found = partitions(paths, root, columns) | (partitions(paths, root, asked) if columns is None and asked else {})
+        folders = list(map(os.path.dirname, paths))
+        values = {
+            key: {folder: None if value in nulls else value for folder, value in zip(folders, of_files, strict=True)}
+            for key, of_files in found.items()
+        }
         return FolderColumns(values, frozenset(values.keys() & asked))
 
     def dtype(self, key: str) -> np.dtype[Any] | None:
@@ -114,7 +121,7 @@ class FolderColumns(NamedTuple):
         try:
             for value in dict.fromkeys(self.values[key].values()):
                 partition_column(key, value, kind, 1, may_respell=True)
-        except Misfit:
+        except FolderMisfit:
             fix = 'Pass another, such as "str".'
             what = f'The folders named "{key}=..." do not fit its type in types: {value!r} is not {kind}.'
             raise PipelineError(f"{what} {fix}") from None
@@ -122,23 +129,30 @@ class FolderColumns(NamedTuple):
     def value(self, key: str, path: str) -> Value:
         return self.values[key][os.path.dirname(path)] if key in self.values else None
 
-    def added_to(self, table: Any, paths: Mapping[int, str], files: Array) -> tuple[Any, arrow.Complaints]:
-        """Fills the nulls of an Arrow table, whose row `n` is from `paths[files[n]]`, and says where that fails."""
+    def added_to(
+        self, table: Any, paths: Mapping[int, str], files: Array, lacking: Callable[[str], Array | bool]
+    ) -> tuple[Any, arrow.Complaints]:
+        """Fills in an Arrow table, whose row `n` is from `paths[files[n]]`, and says where that fails.
+
+        `lacking(key)` says which of the nulls in that column stand for no column, and were not stored as nulls.
+        """
         pa, complaints = arrow.pyarrow(), arrow.Complaints()
         for key in self.values:
-            if key not in table.schema.names or not (own := table[key].combine_chunks()).null_count:
+            if key not in table.schema.names:
+                continue
+            own = table[key].combine_chunks()
+            if not (needed := arrow.null_rows(own) & lacking(key)).any():
                 continue
             distinct, picks = np.unique(files, return_inverse=True)
-            ones = []
-            for file in distinct.tolist():
+            ones = [pa.nulls(1, own.type)] * (1 + len(distinct))
+            for place, file in enumerate(distinct.tolist(), 1):
                 try:
                     value = self.value(key, paths[file])
-                    ones.append(partition_column(key, value, own.type, 1, may_respell=key in self.asked))
-                except Misfit as misfit:
-                    ones.append(pa.nulls(1, own.type))
+                    ones[place] = partition_column(key, value, own.type, 1, may_respell=key in self.asked)
+                except FolderMisfit as misfit:
                     why = f'{misfit} in other rows. Pass types={{"{key}": "str"}}, or leave it out with columns=.'
-                    complaints |= dict.fromkeys(np.flatnonzero(arrow.null_rows(own) & (files == file)).tolist(), why)
-            given = pa.concat_arrays(ones).take(arrow.integers(picks))
+                    complaints |= dict.fromkeys(np.flatnonzero(needed & (files == file)).tolist(), why)
+            given = pa.concat_arrays(ones).take(arrow.integers((picks + 1) * needed))
             filled = arrow.pyarrow("pyarrow.compute").coalesce(own, given)
             table = table.set_column(table.schema.get_field_index(key), key, filled)
         return table, complaints

@@ -71,7 +71,9 @@ def read_csv(
         bool(quoted),
         _flag("keep_empty_rows", keep_empty_rows),
     )
-    files, folders = table_files(paths, options.columns, kinds, storage_options, local_cache, "read_csv")
+    files, folders = table_files(
+        paths, options.columns, kinds, storage_options, local_cache, "read_csv", options.null_values
+    )
     parser = Delimited.of(files, options, kinds, fill_nulls, folders)
     settings = ("unquoted",) * (not options.quoted) + ("with empty rows",) * bool(keep_empty_rows)
     return Dataset(TextFiles((), files, parser=parser, settings=settings))

@@ -47,15 +47,52 @@ def test_folders_of_true_and_false_are_booleans_unless_types_says_otherwise(tmp_
 
 @pytest.mark.parametrize("kind", ["csv", "jsonl"])
 def test_a_folder_that_does_not_spell_the_stored_type_fails_only_the_rows_that_need_it(tmp_path, kind):
-    own, lacking = ("a,y\n{},{}\n", "{},\n") if kind == "csv" else ('{{"a": {}, "y": {}}}\n', '{{"a": {}}}\n')
-    folders = {"y=007": 0, "y=3": 2, "y=later": 4}
-    lay_out(tmp_path, {f"{name}/a.{kind}": own.format(a, 1) + lacking.format(a + 1) for name, a in folders.items()})
+    own, lacking = ("a,y\n{},1\n", "a\n{}\n") if kind == "csv" else ('{{"a": {}, "y": 1}}\n', '{{"a": {}}}\n')
+    for name, a in {"y=007": 0, "y=3": 2, "y=later": 4}.items():
+        lay_out(tmp_path, {f"{name}/a.{kind}": own.format(a), f"{name}/b.{kind}": lacking.format(a + 1)})
     read = getattr(stoker, f"read_{kind}")
-    with pytest.raises(stoker.DataError, match=r"y=007/a.*its folder gives '007' for column \"y\".*types="):
+    with pytest.raises(stoker.DataError, match=r"y=007/b.*its folder gives '007' for column \"y\".*types="):
         list(read(tmp_path, fill_nulls=0))
     for rows in (read(tmp_path), read(tmp_path).shuffle(6)):
         assert {row["a"]: row["y"] for row in rows.ignore_errors()} == {0: 1, 2: 1, 3: 3, 4: 1}
     assert {row["a"]: row["y"] for row in read(tmp_path, types={"y": "int8"}).ignore_errors()}[1] == 7
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "options"),
+    [
+        ("a.csv", "é,a\n1,7\n,8\n", {}),
+        ("a.jsonl", '{"a": 7, "é": 1}\n{"a": 8, "é": null}\n', {}),
+        ("a.jsonl", '{"a": 7, "é": 1}\n{"a": 8, "\\u00E9" :null}\n', {}),
+        ("a.jsonl", '{"a": 7, "é": 1}\n{"a": 8, "é": null}\n', {"types": {"é": "object"}}),
+    ],
+)
+def test_a_null_that_a_file_stores_does_not_become_the_value_of_its_folder(tmp_path, name, text, options):
+    lay_out(tmp_path, {f"é=3/{name}": text})
+    read = getattr(stoker, f"read_{name[2:]}")
+    assert [row["é"] for row in read(tmp_path, fill_nulls=-1, **options)] == [1, -1]
+    with pytest.raises(stoker.DataError, match="is null"):
+        list(read(tmp_path, **options))
+
+
+def test_a_missing_key_and_a_null_stay_apart_in_one_file(tmp_path):
+    lay_out(tmp_path, {"y=3/a.jsonl": '{"a": 7, "y": 1}\n{"a": 8, "y": null}\n{"a": 9}\n{"a": \n'})
+    assert [row["y"] for row in stoker.read_jsonl(tmp_path, fill_nulls=-1).ignore_errors()] == [1, -1, 3]
+
+
+def test_null_values_holds_for_folders_too(tmp_path):
+    lay_out(tmp_path, {"y=1/a.csv": "a\n7\n", "y=NULL/a.csv": "a\n8\n"})
+    assert [row["y"] for row in stoker.read_csv(tmp_path, null_values=["NULL"], fill_nulls=-1)] == [1, -1]
+    assert [row["y"] for row in stoker.read_csv(tmp_path)] == ["1", "NULL"]
+
+
+@pytest.mark.parametrize(("kind", "text"), [("csv", "a\n7\n"), ("jsonl", '{"a": 7}\n')])
+def test_a_key_that_types_names_counts_wherever_its_folder_lies(tmp_path, kind, text):
+    lay_out(tmp_path, {f"y=1/a.{kind}": text})
+    read = getattr(stoker, f"read_{kind}")
+    assert list(read(tmp_path / "y=1", types={"y": "int8"}, fill_nulls=0)) == [{"a": 7, "y": 1}]
+    with pytest.raises(stoker.PipelineError, match=r"\['a', 'y'\]"):
+        read(tmp_path, ["y", "b"])
 
 
 def test_a_column_of_objects_gets_the_text_of_its_folder(tmp_path):

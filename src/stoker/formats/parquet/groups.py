@@ -17,7 +17,7 @@ from stoker.formats.parquet.batches import Batches
 from stoker.formats.parquet.catalog import BUFFER_BYTES, ParquetFiles, RowGroup
 from stoker.formats.parquet.footers import column_chunks, is_encrypted, leaves_of
 from stoker.formats.parquet.schemas import ONE_TYPE
-from stoker.formats.partitions import Misfit, partition_column
+from stoker.formats.partitions import FolderMisfit, partition_column
 from stoker.plan.node import Scope
 from stoker.runtime.cursor import Cursor
 from stoker.runtime.lifetime import Lifetime
@@ -240,7 +240,7 @@ class _Decoding:
                     columns[field.name] = partition_column(
                         field.name, value, field.type, len(batch), may_respell=field.name not in catalog.stored
                     )
-                except Misfit as misfit:
+                except FolderMisfit as misfit:
                     raise self._row_error(start, f"{misfit} in other files. {ONE_TYPE}") from None
         table = pa.Table.from_arrays([columns[name] for name in catalog.schema.names], schema=catalog.schema)
         return table, batch.schema, misfits

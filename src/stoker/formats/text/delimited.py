@@ -120,17 +120,18 @@ class Delimited:
             if len(within):
                 part = chunk if len(groups) == 1 else chunk.take(within)
                 arrays, found = self._arrays(part, dialect) if dialect else ({}, {})  # None for a file that is refused
-                for name in self.kinds.keys() - arrays.keys():
+                for name in (lacking := self.kinds.keys() - arrays.keys()):
                     arrays[name] = pa.nulls(len(part), arrow_type(pa, self.kinds[name]))
                 ordered = [arrays[name] for name in self.kinds]
-                parts.append(pa.Table.from_arrays(ordered, schema=self._converter.arrow_schema))
-                complaints |= {within.item(row): why for row, why in found.items()}
+                table = pa.Table.from_arrays(ordered, schema=self._converter.arrow_schema)
+                table, misfits = self.folders.added_to(table, block.paths(), part.tags[:, SPLIT], lacking.__contains__)
+                parts.append(table)
+                complaints |= {within.item(row): why for row, why in (misfits | found).items()}
         if not self.kinds:
             return Rows([None] * len(chunk)), complaints
         table = pa.concat_tables(parts).take(integers(np.argsort(np.concatenate(places)))) if parts[1:] else parts[0]
-        table, misfits = self.folders.added_to(table, block.paths(), chunk.tags[:, SPLIT])
         columns, nulls = self._converter.convert(table)
-        return columns, {row: why + _NULL_AS_TEXT for row, why in nulls.items()} | misfits | complaints
+        return columns, {row: why + _NULL_AS_TEXT for row, why in nulls.items()} | complaints
 
     def _arrays(self, chunk: Chunk, dialect: Dialect) -> tuple[dict[str, Any], Complaints]:
         """Returns an Arrow array for each column that is read and that these rows have."""

@@ -101,11 +101,17 @@ class JsonLines:
     def _types(self) -> dict[str, Any]:
         return {name: arrow_type(pyarrow(), kind, True) for name, kind in self.kinds.items() if not _is_object(kind)}
 
+    @functools.cached_property
+    def _null_for_folder(self) -> re.Pattern[bytes]:
+        """Matches a null for a key of the folders. Arrow would not tell it from a missing key, which they fill in."""
+        keys = (json.dumps(key, ensure_ascii=escaped) for key in self.folders.values for escaped in (True, False))
+        return re.compile(rf"(?i:{'|'.join(map(re.escape, keys))})\s*:\s*null".encode(errors="surrogatepass"))
+
     def parse(self, chunk: Chunk) -> tuple[Block, Complaints]:
         assert isinstance(chunk.block, Lines)
         rows, paths, files = chunk.block.listed(), chunk.block.paths(), chunk.tags[:, SPLIT]
         if not chunk.failures and (table := self._by_arrow(rows)) is not None:
-            return self._converted(table, paths, files)
+            return self._converted(table, paths, files, lambda key: True)
         records, complaints = [], {}
         for number, row in enumerate(rows):
             try:
@@ -127,6 +133,8 @@ class JsonLines:
             data = b"\n".join(row.strip(b" \t") for row in rows)
             if not _all_objects(data, len(rows)):
                 return None
+        if self.folders.values and self._null_for_folder.search(data):
+            return None
         if bad_bytes(data) or (self.skips_others and any(map(too_deep, rows))):  # Arrow checks only what it reads.
             return None
         # An Arrow thread may be the last to let go of it. If Python owned it, that could abort a process at exit.
@@ -151,9 +159,12 @@ class JsonLines:
         schema = pyarrow().schema({name: arrow_type(pyarrow(), self.kinds[name]) for name in self._types})
         return TableConverter(schema, self.fill_nulls)
 
-    def _converted(self, table: Any, paths: Mapping[int, str], files: Array) -> tuple[Columns, Complaints]:
+    def _converted(
+        self, table: Any, paths: Mapping[int, str], files: Array, lacking: Callable[[str], Array | bool]
+    ) -> tuple[Columns, Complaints]:
         schema = self._converter.arrow_schema
-        table, misfits = self.folders.added_to(table if table.schema == schema else table.cast(schema), paths, files)
+        table = table if table.schema == schema else table.cast(schema)
+        table, misfits = self.folders.added_to(table, paths, files, lacking)
         columns, nulls = self._converter.convert(table)
         return columns, {row: why + _AS_WRITTEN for row, why in nulls.items()} | misfits
 
@@ -164,10 +175,10 @@ class JsonLines:
         except _Refusal:
             if (table := self._by_arrow([row])) is None:
                 raise
-            record = table.to_pylist()[0]
+            record = {name: value for name, value in table.to_pylist()[0].items() if value is not None}
         if not self.skips_others:
             _check_keys(record, self.kinds, "")
-        return {name: self._fitted(record.get(name), kind, name, name) for name, kind in self.kinds.items()}
+        return {key: self._fitted(record[key], kind, key, key) for key, kind in self.kinds.items() if key in record}
 
     def _fitted(self, value: Any, kind: Kind, name: str, column: str) -> Any:
         """Returns a value within `column` as its type holds it. `name` is its whole path, as in `meta.scores[]`."""
@@ -212,14 +223,16 @@ class JsonLines:
         complaints: Complaints = {}
         if self._types:
             table = pa.table({name: pa.array([r.get(name) for r in records], t) for name, t in self._types.items()})
-            typed, complaints = self._converted(table, paths, files)
+            typed, complaints = self._converted(
+                table, paths, files, lambda key: np.array([key not in r for r in records])
+            )
             nest = typed.batch()
         for name in (name for name in self.kinds if name not in self._types):
             nest[name] = values = np.fromiter((record.get(name) for record in records), object, len(records))
             fill = fill_for(self.fill_nulls, name)
             has_fill = name in self.fill_nulls if isinstance(self.fill_nulls, Mapping) else fill is not None
             for row in (row for row, value in enumerate(values) if value is None):
-                given = self.folders.value(name, paths[files.item(row)])
+                given = None if name in records[row] else self.folders.value(name, paths[files.item(row)])
                 values[row] = nests.snapshot(fill) if given is None else given
                 if given is None and not has_fill:
                     fix = f'Pass fill_nulls={{"{name}": ...}}, or leave it out with columns=.'

@@ -64,11 +64,12 @@ def table_files(
     storage_options: StorageOptions,
     local_cache: CacheFolder,
     call: str,
+    nulls: Collection[str] = (),
 ) -> tuple[KnownFiles, FolderColumns]:
     """Returns the files of a table, and the columns that their `key=value` folders give."""
     found = expand(patterns := patterns_of(paths), storage_options, local_cache, call)
     files = KnownFiles.of(found)
-    return files, FolderColumns.of(files.paths, common_folder(patterns, found), columns, typed)
+    return files, FolderColumns.of(files.paths, common_folder(patterns, found), columns, typed, nulls)
 
 
 @frozen

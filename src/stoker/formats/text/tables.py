@@ -68,7 +68,7 @@ def settled(
     for option, names in (("columns", columns or ()), ("types", types)):
         if found and (unknown := [name for name in names if name not in known]):
             raise PipelineError(
-                f'{option} names "{unknown[0]}", but {where} has the columns {list(found)[:50]}. Check its spelling.'
+                f'{option} names "{unknown[0]}", but {where} has the columns {list(known)[:50]}. Check its spelling.'
             )
     for key in folders.asked - found.keys():
         if types[key] is not OBJECT:
