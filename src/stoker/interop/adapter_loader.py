@@ -14,7 +14,7 @@ from stoker.loader.iterator import Pass, Progress
 from stoker.loader.loader import Loader
 from stoker.loader.lookups import Lookups
 from stoker.loader.scopes import pass_seed_of
-from stoker.loader.state import WHOLE, EpochPosition, save
+from stoker.loader.state import WHOLE, EpochPosition
 from stoker.plan.node import Node, reshard_state
 from stoker.plan.tree import pinned
 from stoker.runtime.resources import Settings
@@ -114,8 +114,7 @@ class AdapterLoader(Loader):
         return self._count.bookmark()
 
     def state_at(self, bookmark: Progress) -> dict[str, Any]:
-        root = self._resolver.latest()
-        state = save(bookmark.place(root), self._resolver.identity, root.traits.own_shard)
+        state = self._state_at(bookmark)
         return state if self.view == WRITTEN else state | {"view": list(self.view)}
 
     def state_dict(self) -> dict[str, Any]:

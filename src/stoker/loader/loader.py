@@ -115,8 +115,11 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """What the consumer has received, as plain JSON data. It works during a pass and after `close`."""
+        return self._state_at(self._count.bookmark())
+
+    def _state_at(self, bookmark: Progress) -> dict[str, Any]:
         root = self._resolver.latest()
-        return saved.save(self._count.bookmark().place(root), self._resolver.identity, root.traits.own_shard)
+        return saved.save(bookmark.place(root), self._resolver.identity, root.traits.own_shard)
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Makes the next pass go on from `state`. After a `StateError` the loader is as it was.
