@@ -1,8 +1,8 @@
 """Finds the folder that holds a key's elements as they are now.
 
 Nothing is overwritten, since other processes may be reading it. A cache that is out of date leads to another folder,
-whose name every process works out alike: from a file that has changed, or from how often dropped elements have been
-tried again with success.
+whose name every process works out alike: from a file that has changed, from a plan that cannot finish another's fill,
+or from how often dropped elements have been tried again with success.
 """
 
 from __future__ import annotations
@@ -36,9 +36,16 @@ class Opening:
         key = _derived(self._key, retries) if retries else self._key
         while True:
             store = DiskStore(CacheFolder.of(self._path, key).path, self._label, self._guard, retries)
-            if (change := store.changed_file()) is None:
+            if (change := store.changed_file() or self._other_plan(store)) is None:
                 return store
             key = _derived(key, *change)
+
+    def _other_plan(self, store: DiskStore) -> tuple[int] | None:
+        """Returns this plan's checksum if another has begun to fill the store. It may have had another order."""
+        if store.is_whole() or self._upstream.positional:
+            return None
+        plans = {point.state()["plan"] for point in store.coverage.checkpoints()}
+        return (self._upstream.checksum,) if plans and self._upstream.checksum not in plans else None
 
     def latest_store(self, new_scope: NewScope) -> DiskStore:
         """Opens the newest store. Dropped elements are tried again, unless another process, such as a rank, uses it."""
