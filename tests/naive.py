@@ -146,8 +146,13 @@ NOTHING_AFTER = After()
 
 
 def rows(program, pass_seed, after=NOTHING_AFTER):
-    if after.mix and goes_by_position(program, after) and is_in_file_order(program):
-        return spread(list(rows(program, pass_seed, after._replace(mix=None))), pass_seed, *after.mix)
+    if after.mix and goes_by_position(program, after) and not (after.ignore and is_grouped(program)):
+        in_order = after._replace(mix=None)
+        if is_in_file_order(program):
+            return spread(list(rows(program, pass_seed, in_order)), pass_seed, *after.mix)
+        if count := sliced_files(program):
+            held = list(rows(program, pass_seed, in_order))
+            return in_turn([iter([row for row in held if row.split == n]) for n in file_order(count, pass_seed, after)])
     return OPERATORS[program.name](program, pass_seed, after, *program.arguments)
 
 
@@ -167,6 +172,24 @@ def is_in_file_order(program):
         and all(kind in ("range", "sequence", "rows", "arrays", "table", "columns", "indexed") for kind, _ in sources)
         and any(kind == "indexed" and len(contents) > 1 for kind, contents in sources)
     )
+
+
+def is_grouped(program):
+    while program.name in ("map", "random_map", "prefetch", "take", "repeat"):
+        program = program.inputs[0]
+    return program.name in GROUPING
+
+
+def sliced_files(program):
+    """How many files the stream has that it only slices and maps, if it does."""
+    while program.name in ("map", "random_map", "prefetch", "take", "skip", "shard"):
+        program = program.inputs[0]
+    return program.name == "files" and program.arguments[0] not in ("indexed", "splits") and len(program.arguments[1])
+
+
+def file_order(count, pass_seed, after):
+    key, reshuffle = mix(after.mix[0], -2), after.mix[1]
+    return permutation(count, mix(key, pass_seed) if reshuffle else key)
 
 
 def spread(held, pass_seed, key, reshuffle):
@@ -213,8 +236,7 @@ def files(program, pass_seed, after, kind, contents):
 
     if not after.mix:
         return read(range(len(contents)))
-    key, reshuffle = mix(after.mix[0], -2), after.mix[1]
-    return in_turn([read([n]) for n in permutation(len(contents), mix(key, pass_seed) if reshuffle else key)])
+    return in_turn([read([n]) for n in file_order(len(contents), pass_seed, after)])
 
 
 @operator

@@ -134,6 +134,23 @@ def test_ranks_that_each_read_the_whole_must_list_the_files_in_one_order(ranks, 
     assert "different orders" in "".join(errors)
 
 
+def test_ranks_that_each_read_the_whole_must_shuffle_it_alike(ranks):
+    def work(rank):
+        def data():
+            return stoker.range(12).distribute().shuffle(4, seed=rank).to_torch()
+
+        dispatched = in_step(prepared(rank, data(), None))
+        try:
+            list(prepared(rank, data(), False))
+        except stoker.PipelineError as error:
+            return dispatched, str(error)
+        return dispatched, ""
+
+    batches, errors = zip(*ranks.run(2, work), strict=True)
+    assert sorted(in_order(batches)) == list(range(12))
+    assert "the same seed" in "".join(errors)
+
+
 @both_ways
 def test_a_split_between_jobs_stands(ranks, dispatch):
     def work(rank):

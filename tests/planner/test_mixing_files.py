@@ -1,8 +1,14 @@
 """`shuffle(n)` mixes files through the operators before it, and leaves the elements as they were."""
 
+import gzip
+import io
 import itertools
+import queue
+import tarfile
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import stoker
@@ -49,10 +55,15 @@ def test_files_are_mixed_through_groups_whose_members_do_not_matter(folder, sour
     assert len(files_at_the_start(before(source(folder)))) >= 14
 
 
-BY_POSITION = [
+CALLS = queue.SimpleQueue()
+SLICES = [
     lambda rows: rows.skip(100),
     lambda rows: rows.take(6000),
     lambda rows: rows.shard(3, 1),
+    lambda rows: rows.skip(ROWS).map(int).take(5810).shard(2, 0).skip(7),
+]
+BY_POSITION = [
+    *SLICES,
     lambda rows: rows.enumerate(),
     lambda rows: stoker.zip(rows, rows),
     lambda rows: rows.batch(7),
@@ -65,6 +76,152 @@ BY_POSITION = [
 @pytest.mark.parametrize("before", [lambda rows: rows, lambda rows: rows.distribute(3, 16), *BY_POSITION])
 def test_files_with_random_access_are_mixed_through_anything(folder, before):
     assert len(files_at_the_start(before(table(folder)))) >= 14
+
+
+@pytest.mark.parametrize("before", SLICES)
+def test_a_stream_is_mixed_through_slices(folder, before):
+    assert len(files_at_the_start(before(stream(folder)))) >= 14
+
+
+@pytest.mark.parametrize("before", SLICES)
+def test_such_a_stream_resumes_anywhere_and_has_another_order_in_each_epoch(folder, before):
+    def listed(elements):
+        return [np.ravel(element).tolist() for element in elements]
+
+    dataset = before(stream(folder)).shuffle(20)
+    with dataset.loader() as loader:
+        whole, second = listed(loader), listed(loader)
+    assert {row[-1] // ROWS for row in whole[:60]} != {row[-1] // ROWS for row in second[:60]}
+    for count in (1, len(whole) // 2, len(whole) - 25):
+        with dataset.loader() as loader, before(stream(folder)).shuffle(20).loader() as again:
+            head = listed(itertools.islice(loader, count))
+            again.load_state_dict(loader.state_dict())
+            assert head + listed(again) == whole
+
+
+@pytest.mark.parametrize("before", SLICES)
+def test_a_function_before_such_a_slice_is_called_once_for_each_row_that_is_kept(folder, before):
+    def shout(text):
+        CALLS.put(text)
+        return text
+
+    with before(stoker.read_text(f"{folder}/*.txt").map(shout)).shuffle(20).loader(executor="threads") as loader:
+        kept = sorted(map(str, loader))
+    assert sorted(CALLS.get() for _ in range(CALLS.qsize())) == kept
+
+
+def test_the_files_are_counted_once_and_only_as_far_as_a_skip_reaches(folder, monkeypatch):
+    opened, kind = [], type(stoker.read_text(f"{folder}/*.txt")._node)
+    open_split = kind.open_split
+    monkeypatch.setattr(
+        kind, "open_split", lambda self, split, *a, **k: opened.append(split) or open_split(self, split, *a, **k)
+    )
+    dataset = stream(folder).skip(2 * ROWS + 5).shuffle(20)
+    assert sorted(dataset) == sorted(dataset) == list(range(2 * ROWS + 5, FILES * ROWS))
+    assert sorted(opened) == sorted([0, 1, 2, *range(2, FILES), *range(2, FILES)])
+
+
+@pytest.mark.parametrize("kind", ["parquet", "jsonl.gz", "tar"])
+def test_slices_of_damaged_files_keep_the_same_rows_with_and_without_a_shuffle(tmp_path, kind):
+    for file in range(6):
+        path, numbers = tmp_path / f"{file}.{kind}", list(range(1000 * file, 1000 * file + 1000))
+        if kind == "parquet":
+            pq.write_table(pa.table({"cls": numbers}), path, row_group_size=250, write_page_checksum=True)
+        elif kind == "tar":
+            with tarfile.open(path, "w") as archive:
+                for n in numbers:
+                    member = tarfile.TarInfo(f"{n}.cls")
+                    member.size = len(str(n))
+                    archive.addfile(member, io.BytesIO(str(n).encode()))
+        else:
+            path.write_bytes(gzip.compress("".join(f'{{"cls": {n}}}\n' for n in numbers).encode()))
+    data = (path := tmp_path / f"1.{kind}").read_bytes()
+    path.write_bytes(data[:500] + bytes(200) + data[700:] if kind == "parquet" else data[: len(data) // 2 + 99])
+    read = {"parquet": stoker.read_parquet, "tar": stoker.read_webdataset, "jsonl.gz": stoker.read_jsonl}[kind]
+    rows = read(tmp_path).map(lambda row: int(row["cls"]))
+    for part in (rows.skip(2500), rows.take(2500), rows.shard(3, 2), rows.skip(10**6), rows.take(0)):
+        with part.ignore_errors().loader() as plain, part.shuffle(20).ignore_errors().loader() as mixed:
+            assert sorted(mixed) == list(plain)
+            assert len(mixed.skipped) == len(plain.skipped)
+    with pytest.raises(stoker.DataError):
+        list(rows.skip(2500).shuffle(20))
+
+
+@pytest.mark.parametrize(
+    "before", [lambda rows: rows.skip(103), lambda rows: rows.take(250), lambda rows: rows.shard(3, 1)]
+)
+def test_records_that_only_seem_to_be_of_one_size_are_counted_right(tmp_path, before):
+    sizes = [8] * 40 + [32] * 10 + [8] * 40  # A long one takes as much of the file as two short ones.
+    for file in range(4):
+        records = [f"{file} {n}".ljust(size).encode() for n, size in enumerate(sizes)]
+        stoker.write_tfrecord(records, tmp_path / f"{file}.tfrecord")
+    rows = before(stoker.read_tfrecord(tmp_path, parse=False))
+    assert sorted(rows.shuffle(20)) == sorted(rows)
+
+
+def test_a_mixed_slice_of_parquet_knows_its_length(tmp_path):
+    pq.write_table(pa.table({"n": range(1000)}), tmp_path / "a.parquet", row_group_size=100)
+    with stoker.read_parquet(tmp_path).skip(150).take(700).shard(3, 0).shuffle(5).batch(10).loader() as loader:
+        batches = [batch["n"] for batch in loader]
+        assert len(loader) == len(batches) == 24
+    assert len(set(batches[0] // 100)) > 3
+
+
+@pytest.mark.filterwarnings("ignore:cache.. after shuffle")
+def test_a_cache_that_was_begun_in_another_order_is_not_finished_in_this_one(folder, tmp_path, monkeypatch):
+    def cached():
+        return stoker.read_text(f"{folder}/*.txt").take(6000).shuffle(20).cache(tmp_path)
+
+    with monkeypatch.context() as unmixed:
+        unmixed.setattr("stoker.planner.mix_files._MOST_COUNTED_BYTES", 0)
+        with cached().loader(executor="inline") as loader:
+            assert max(map(int, itertools.islice(loader, 500))) < 600
+    for _ in range(2):
+        assert sorted(map(int, cached())) == list(range(6000))
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_stream_that_is_too_large_to_count_first_is_mixed_only_behind_a_skip(folder, monkeypatch):
+    monkeypatch.setattr("stoker.planner.mix_files._MOST_COUNTED_BYTES", 1000)
+    assert files_at_the_start(stream(folder).take(6000)) == {0}
+    assert len(files_at_the_start(stream(folder).skip(ROWS))) >= 14
+
+
+@pytest.mark.parametrize("source", [stream, table])
+def test_a_failed_element_costs_no_whole_batch_behind_a_shuffle_of_batches(folder, source):
+    batches = source(folder).map(lambda n: 1 // int(n != 70) * n).batch(8).shuffle(20).ignore_errors()
+    assert sorted(np.concatenate(list(batches))) == [n for n in range(FILES * ROWS) if n != 70]
+
+
+@pytest.mark.filterwarnings("ignore:The split cannot be pushed", "ignore:There are fewer files")
+@pytest.mark.parametrize(
+    "before", [lambda rows: rows, lambda rows: rows.batch(5).unbatch(), lambda rows: rows.skip(0).take(FILES * ROWS)]
+)
+@pytest.mark.parametrize("source", [stream, table])
+@pytest.mark.parametrize("world", [3, FILES + 1])
+def test_each_rank_may_shuffle_its_share_with_a_seed_of_its_own(folder, source, before, world):
+    rows, seen = before(source(folder)), []
+    for rank in range(world):
+        with rows.distribute(rank, world).shuffle(20, seed=42 + rank).batch(500).loader() as loader:
+            loader.set_epoch(1)
+            seen += loader
+    assert sorted(np.concatenate(seen)) == list(range(FILES * ROWS))
+
+
+@pytest.mark.filterwarnings("ignore:The split cannot be pushed")
+def test_ranks_that_share_such_a_stream_resume_at_another_world_size(folder):
+    def loader(rank, world):
+        return stream(folder).skip(300).distribute(rank, world).shuffle(20).batch(10).loader()
+
+    seen, states = [], []
+    for old in (loader(rank, 2) for rank in range(2)):
+        seen += itertools.islice(old, 70)
+        states.append(old.state_dict())
+    for new in (loader(rank, 3) for rank in range(3)):
+        new.load_state_dict(states)
+        seen += new
+    assert len({n // ROWS for n in np.concatenate(seen[:3] + seen[70:73])}) >= 14
+    assert sorted(np.concatenate(seen)) == list(range(300, FILES * ROWS))
 
 
 @pytest.mark.parametrize(
@@ -165,3 +322,24 @@ def test_a_state_of_the_first_release_finishes_its_epoch_in_the_old_order(folder
         again.load_state_dict(loader.state_dict())
         assert sorted([*GIVEN, *part, *again]) == list(range(FILES * ROWS))
         assert len({n // ROWS for n in itertools.islice(again, 60)}) >= 14
+
+
+@pytest.mark.parametrize("source", [stream, table])
+def test_a_seed_of_its_own_is_also_right_for_a_buffer_that_is_written_before_distribute(folder, source):
+    shares = (source(folder).shuffle(20, seed=rank).distribute(rank, 3) for rank in range(3))
+    assert sorted(itertools.chain(*shares)) == list(range(FILES * ROWS))
+
+
+def test_ranks_with_seeds_of_their_own_resume_from_the_list_of_all_states(folder):
+    def loaders(world, seed=42):
+        return [stream(folder).distribute(r, world).shuffle(20, seed=seed + r).loader() for r in range(world)]
+
+    old, new = loaders(2), loaders(2)
+    seen = [n for loader in old for n in itertools.islice(loader, 70)]
+    states = [loader.state_dict() for loader in old]
+    for loader in new:
+        loader.load_state_dict(states)
+    assert sorted(itertools.chain(seen, *new)) == list(range(FILES * ROWS))
+    for loader in (loaders(2, 7)[0], loaders(3)[0]):
+        with pytest.raises(stoker.StateError, match="seed=4"):
+            loader.load_state_dict(states)

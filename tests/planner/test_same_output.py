@@ -45,7 +45,7 @@ def test_worker_processes(block, folder):
 @pytest.mark.parametrize("block", blocks(60))
 def test_tasks_that_stop_after_every_row(block, folder, monkeypatch):
     """As they do where rows turn out much slower or larger than those before."""
-    monkeypatch.setattr(ChunkSizer, "most_bytes", lambda sizer: 1)
+    monkeypatch.setattr(ChunkSizer, "_set_most_bytes", lambda sizer: setattr(sizer, "most_bytes", 1))
     for program, _ in programs(block, 40):
         dataset, expected = build(program, folder), outcome(interpret(program))
         for executor in ("threads", "processes"):

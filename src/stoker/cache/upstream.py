@@ -35,7 +35,7 @@ def uneven(root: Node) -> Node:
 
     def strip(node: Node) -> Node:
         if isinstance(node, Distribute):
-            return for_cache(node)
+            return for_cache(node, root)
         return dataclasses.replace(node, even=None) if getattr(node, "even", None) else node  # type: ignore[call-arg]
 
     return rewritten(root, strip)

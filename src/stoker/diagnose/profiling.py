@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from types import FrameType
 
 from stoker.diagnose.history import History
+from stoker.plan.tree import without_seeds
 
 _STOKER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MOST_KEPT = 16
@@ -38,7 +38,7 @@ class Profile:
         histories[:] = [*sorted(histories, key=_seconds)[-1:], history]
 
     def _alike(self, pipeline: str) -> list[History]:
-        kept, key = self._histories, (re.sub(r"(, )?seed=-?\d+", "", pipeline), _place())
+        kept, key = self._histories, (without_seeds(pipeline), _place())
         if key not in kept and len(kept) >= _MOST_KEPT:
             idle = [(old, all_) for old, all_ in list(kept.items()) if not any(h.stopwatch.is_running for h in all_)]
             if older := idle[: -_MOST_KEPT // 4]:

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import functools
 import itertools
+import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from stoker.core.chunk import Chunk, State
+from stoker.core.chunk import ENDLESS, Chunk, State
 from stoker.core.frozen import frozen
 from stoker.core.sharding import Resharded, Shard
 from stoker.errors import StorageError
 from stoker.formats.file_source import FileSource, PackedFiles
+from stoker.formats.sliced import Counts, counts_before, open_sliced
 from stoker.formats.splits import OpenRoute, Route, Splits
-from stoker.formats.streams import SplitStream
+from stoker.formats.streams import SplitStream, mixing_terms
+from stoker.operators.order import Slice
 from stoker.plan.capabilities import Sharded
 from stoker.plan.node import Node, Scope, Traits
 from stoker.plan.role import Role
@@ -24,9 +28,11 @@ from stoker.plan.step import Step, StepTraits, Work
 from stoker.runtime.context import Context
 from stoker.runtime.cursor import Cursor
 from stoker.runtime.lifetime import Lifetime
-from stoker.storage.files import fetched_by
+from stoker.storage.files import Files, fetched_by
 
 END = -1  # the `offset` of a state once its file has no more rows, or damage hides them
+# The results of `counts_before`, by the places. They outlast a pass, since a plain loop plans each of its own.
+_counts: weakref.WeakKeyDictionary[Files, dict[range, Counts]] = weakref.WeakKeyDictionary()
 
 
 @frozen
@@ -40,6 +46,8 @@ class FileStream(FileSource, SplitStream):
     settings: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)
     # Files of one name and size are dealt in the order of their paths. Planning sets it.
     by_path: bool = dataclasses.field(default=False, kw_only=True)
+    # The rows that it gives, by their count in the order of the files. Planning sets it, in place of slices.
+    places: range | None = dataclasses.field(default=None, kw_only=True)
 
     seeks: ClassVar[bool] = True  # opening a plain split at a state costs little
 
@@ -62,7 +70,7 @@ class FileStream(FileSource, SplitStream):
         return self.name_order if self.by_path else self.files.by_name
 
     def signature(self, rows_pinned: bool) -> str | None:
-        terms = ["mixed"] if self.mix_seed else []
+        terms = mixing_terms(self) + [f"rows in {self.places}"] * (self.places is not None)
         if self.own:
             terms.append(f"distributed in order {zlib.crc32(repr(self.files.by_name).encode()):08x}")
         return self.signed(*self.settings, *terms)
@@ -136,7 +144,7 @@ def open_route(source: FileStream, route: Route, scope: Scope) -> Iterator[Curso
 
     def open_stop(split: int, state: State | None) -> Cursor:
         ahead.next_split()
-        return _Fetched(functools.partial(fetching.open_split, split, state, scope, route.strided), ahead.report)
+        return _OpenedLate(functools.partial(fetching.open_split, split, state, scope, route.strided), ahead.report)
 
     lifetime, plans, ledger = Lifetime(scope.lifetime), itertools.starmap(ranges, route.stops), scope.resources.ledger
     ahead = ReadAhead(plans, lifetime, ledger, readers=route.lanes, most_bytes=route.most_bytes, eager=not scope.inline)
@@ -145,11 +153,11 @@ def open_route(source: FileStream, route: Route, scope: Scope) -> Iterator[Curso
     return itertools.chain(itertools.starmap(open_stop, route.stops), stopping)
 
 
-class _Fetched(Cursor):
-    """Opens a remote split on its first read, so that every lane has sent its requests before one is waited for."""
+class _OpenedLate(Cursor):
+    """Opens a cursor on its first read. So every lane has sent its requests before a remote split is waited for."""
 
-    def __init__(self, open_split: Callable[[], Cursor], report_waits: Callable[[], None]) -> None:
-        self._open, self._report_waits = open_split, report_waits
+    def __init__(self, open_rows: Callable[[], Cursor], report_waits: Callable[[], None] = lambda: None) -> None:
+        self._open, self._report_waits = open_rows, report_waits
         self._rows: Cursor | None = None
 
     def _next(self, most: int) -> Chunk | None:
@@ -176,7 +184,8 @@ class Scan(Sharded):
 
     def label(self) -> str:
         where = f", on {self.elsewhere.name}" if self.elsewhere else ""
-        return f"{self.source.label()}: find {self.source.row_name}s{self.source.how_read()}{where}"
+        sliced = "" if self.source.places is None else ", which are sliced one by one"
+        return f"{self.source.label()}: find {self.source.row_name}s{self.source.how_read()}{sliced}{where}"
 
     def signature(self, rows_pinned: bool) -> str | None:
         return self.source.signature(rows_pinned)
@@ -186,7 +195,8 @@ class Scan(Sharded):
 
     def length(self) -> int | None:
         """The length of a source with an index counts positions, which a stream does not use."""
-        return None if self.source.traits.random_access else self.source.length()
+        length, places = None if self.source.traits.random_access else self.source.length(), self.source.places
+        return length if length is None or places is None else bisect.bisect_left(places, length)
 
     def own_traits(self) -> Traits:
         return Traits(shard=self.source.own)
@@ -201,7 +211,23 @@ class Scan(Sharded):
         opener: OpenRoute = functools.partial(open_route, self.source, scope=scope)
         if self.elsewhere and not scope.inline:
             opener = self.elsewhere.opener(self.source, scope)
-        return self.source.splits_in(scope.pass_seed).open(opener, self.traits.shard, state)
+        splits, places = self.source.splits_in(scope.pass_seed), self.source.places
+        if places is None:
+            return splits.open(opener, self.traits.shard, state)
+        return _OpenedLate(lambda: splits.open(_slicing(self.source, places, opener, scope), None, state))
+
+
+def _slicing(source: FileStream, places: range, opener: OpenRoute, scope: Scope) -> OpenRoute:
+    """Returns an opener that gives only the rows at `places`. The first one for these files has to count them."""
+    node = Slice((source,), "", places.start, places.stop if places.stop < ENDLESS else None, places.step)
+    if places not in (known := _counts.setdefault(source.files, {})):
+        in_order, counting = dataclasses.replace(source, mix_seed=None), scope.child()
+        try:
+            open_whole = functools.partial(open_route, in_order, scope=counting)
+            known[places] = counts_before(node, open_whole, len(source.splits().by_name), counting)
+        finally:
+            counting.lifetime.stop()
+    return functools.partial(open_sliced, node, known[places], opener, scope)
 
 
 @frozen

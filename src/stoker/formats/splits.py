@@ -26,6 +26,14 @@ _MOST_INFLATION = 16  # of a compressed file, as a rule
 _CHEAP_BYTES = 256 << 20  # to pass over in each epoch, where the sizes do not say that more will be dropped
 
 
+class MixSeed(NamedTuple):
+    """How a shuffle further on orders the splits of a stream."""
+
+    key: int
+    reshuffle: bool  # in each pass
+    common_key: int  # takes the place of `key` for what ranks must agree on, since each may have a seed of its own
+
+
 class Route(NamedTuple):
     """The splits that one lane has yet to read, each with the state at which it starts.
 
@@ -79,7 +87,7 @@ class Splits:
     # Hears which splits are about to be resumed in the middle, so that it can prepare them side by side.
     expect: Callable[[list[int]], None] | None = None
     # `SplitStream.splits_in` sets these for a pass.
-    mix_seed: tuple[int, bool] | None = None
+    mix_seed: MixSeed | None = None
     pass_seed: int = 0
     rotates: bool = False
 
@@ -126,7 +134,8 @@ class Splits:
         starts = dict.fromkeys(self.by_name) if left is None else left
         if self.expect:
             self.expect([split for split, state in starts.items() if state])
-        sizes = {split: size for split in self._ordered(list(starts)) if (size := self.size_left(split, starts[split]))}
+        order = self._ordered(list(starts), for_all_ranks=True)
+        sizes = {split: size for split in order if (size := self.size_left(split, starts[split]))}
         if self.counted:
             sizes = dict(sorted(sizes.items(), key=lambda pair: -pair[1]))
         rotated = self.rotates and world > 1 and draw_for_dropping(self.pass_seed) is not None
@@ -141,19 +150,18 @@ class Splits:
             works[rank] = works[rank]._replace(surplus=1 - loads[0][0] / load)
         return works
 
-    def _ordered(self, splits: list[int]) -> list[int]:
+    def _ordered(self, splits: list[int], *, for_all_ranks: bool) -> list[int]:
         if self.mix_seed is None:
             return splits
-        key, reshuffle = self.mix_seed
+        key = self.mix_seed.common_key if for_all_ranks else self.mix_seed.key
         tags = new_tags(len(splits), 0, 0, self.pass_seed)
-        _native.permute(tags, len(splits), _native.mix(key, -2), reshuffle)
+        _native.permute(tags, len(splits), _native.mix(key, -2), self.mix_seed.reshuffle)
         return [splits[place] for place in tags[:, ORDINAL].tolist()]
 
     def _lanes(self, work: Assignment) -> list[list[int]]:
         """Returns the splits of each lane. Only a shuffle has several lanes, and has the splits in random order."""
-        order = self._ordered(
-            [split for split in self.by_name if split in work.starts] if work.shared else sorted(work.starts)
-        )
+        splits = [split for split in self.by_name if split in work.starts] if work.shared else sorted(work.starts)
+        order = self._ordered(splits, for_all_ranks=work.shared)
         if work.rotated:
             first = int((draw_for_dropping(self.pass_seed) or 0) * len(order))
             order = order[first:] + order[:first]

@@ -9,7 +9,7 @@ from typing import ClassVar
 from stoker.core.chunk import State
 from stoker.core.frozen import frozen
 from stoker.core.sharding import Resharded, Shard
-from stoker.formats.splits import Splits
+from stoker.formats.splits import MixSeed, Splits
 from stoker.plan.capabilities import Sharded, Source
 from stoker.plan.node import Node, Traits
 
@@ -24,7 +24,7 @@ class SplitStream(Source, Sharded):
     """
 
     # Planning sets these.
-    mix_seed: tuple[int, bool] | None = dataclasses.field(default=None, kw_only=True)
+    mix_seed: MixSeed | None = dataclasses.field(default=None, kw_only=True)
     own: Shard | None = dataclasses.field(default=None, kw_only=True)  # it streams only this rank's splits
     # A rank starts at another place in each epoch.
     rotates: bool = dataclasses.field(default=False, kw_only=True)
@@ -62,6 +62,16 @@ class SplitStream(Source, Sharded):
 
     def for_rank(self, shard: Shard) -> Node:
         return dataclasses.replace(self, own=shard) if self.own else self
+
+
+def is_dealt_by_other_key(stream: SplitStream) -> bool:
+    """Whether ranks get other splits than the shuffle's own seed would give them, as it did in release 0.1.0."""
+    return bool(stream.own and stream.mix_seed and stream.mix_seed.key != stream.mix_seed.common_key)
+
+
+def mixing_terms(stream: SplitStream) -> list[str]:
+    """Returns what a stream's `signature` says of how its splits are mixed."""
+    return ["mixed"] * bool(stream.mix_seed) + ["dealt alike for any seed"] * is_dealt_by_other_key(stream)
 
 
 def badly_dealt(stream: SplitStream, even: str | None) -> str | None:

@@ -226,7 +226,7 @@ class EpochFollower:
             accelerate_states.Saving(reader.prepared, loader, reader.dispatches, reader.sizes)
         loader.show(reader.view(loader))
         if reader.shard is not None and loader.view != WRITTEN and not last:
-            compare_listings(loader.written)
+            compare_listings(loader.written, seeds=True)
         loader.behind = PreparedPass(loader, reader, epoch, last.given if last else None)
         split = reader.split
         if split and not split.drop_last and (reader.prepared.batch_size or not reader.prepared.num_workers):

@@ -23,7 +23,7 @@ from stoker.operators.order import Reorder, Repeat, Slice
 from stoker.plan.capabilities import Sink
 from stoker.plan.node import Node
 from stoker.plan.tree import for_rank, history, pinned, rewritten
-from stoker.planner.sort_files import refuse_other_orders
+from stoker.planner.rank_agreement import refuse_other_orders, refuse_other_seeds
 from stoker.runtime.resources import Settings
 from stoker.system.groups import HostGroup
 
@@ -75,18 +75,20 @@ def for_replica(root: Node, rank: int, replicas: int, is_alike: Callable[[], boo
     return View("ranked", rank, replicas) if found and pinned(root).traits.shard != (rank, replicas) else WRITTEN
 
 
-def compare_listings(root: Node) -> None:
-    """Refuses files that the ranks list in different orders, where each runs the whole pipeline to keep a part."""
+def compare_listings(root: Node, *, seeds: bool) -> None:
+    """Refuses orders of files, and maybe `seeds`, that differ between ranks which each run all to keep a part."""
     group = HostGroup.default()
     if group and group.connected and group.size > 1:
         refuse_other_orders(root, group, every=True)
+        if seeds:
+            refuse_other_seeds(root, group, every=True)
 
 
 def is_alike_on_all_ranks(root: Node, gather: Callable[[int], Sequence[int]]) -> bool:
     """Whether all ranks have the same data. A program may give each its own by its files or arrays, by a `shard`, or
     by a function that looks at the rank. `gather` collects an int32 from every rank."""
     root = root.parent if isinstance(root, Sink) else root
-    compare_listings(root)
+    compare_listings(root, seeds=False)
     # The first run fills any cache in parallel. The second has no threads, whose timing might show in its state.
     (first, _), (second, state) = (_first_elements(root, Settings(executor=each)) for each in (None, "inline"))
     states, elements = gather(state), gather(first if first == second else -1)

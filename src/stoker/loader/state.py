@@ -57,10 +57,13 @@ def save(place: EpochPosition, identity: Identity, shard: Shard) -> dict[str, An
 
 def load(given: Any, identity: Identity, root: Node, pass_seed_of: Callable[[int], int]) -> EpochPosition:
     """Reads one state, or a list of every rank's, which can be from a world of another size."""
-    states = [_checked(state, identity) for state in (given if isinstance(given, list | tuple) else [given])]
+    states = [_checked(state) for state in (given if isinstance(given, list | tuple) else [given])]
     shard = root.traits.own_shard
     if not states:
         raise StateError("The list of states is empty. Pass the state of every rank.")
+    for state in states:  # At the same world size a rank needs only its own, and others may have other seeds.
+        if not root.traits.shard or state["world_size"] != shard.world or state["rank"] == shard.rank:
+            _check_pipeline(state, identity)
     if not root.traits.shard and all(state | {"caches": None} == states[0] | {"caches": None} for state in states):
         states = states[:1]
     if not isinstance(given, list | tuple) and (states[0]["rank"], states[0]["world_size"]) == shard:
@@ -112,7 +115,7 @@ def _every_rank(states: list[State], shard: Shard) -> list[State]:
     return sorted(states, key=lambda state: state["rank"])
 
 
-def _checked(state: Any, identity: Identity) -> State:
+def _checked(state: Any) -> State:
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
         raise StateError("This is not a loader's state. Pass what `loader.state_dict()` returned.")
     if isinstance(version := state.get("version"), int) and version > VERSION:
@@ -125,6 +128,10 @@ def _checked(state: Any, identity: Identity) -> State:
     if version not in range(1, VERSION + 1) or not text or zlib.crc32(text.encode()) != state.get("checksum"):
         raise StateError("The state is damaged or was edited: its checksum does not match. Use an earlier one.")
     body: State = json.loads(text)
+    return body
+
+
+def _check_pipeline(body: State, identity: Identity) -> None:
     identity.versions.check(body)
     for saved, current in zip_longest(body["pipeline"], identity.signature, fillvalue="nothing more"):
         if saved != current:
@@ -132,7 +139,6 @@ def _checked(state: Any, identity: Identity) -> State:
                 f"The state is from another pipeline or other data: it has {saved} where this one has {current}. "
                 "Rebuild the pipeline as it was, or start a fresh epoch with set_epoch()."
             )
-    return body
 
 
 def _canonical(body: dict[str, Any]) -> str:

@@ -19,6 +19,7 @@ from stoker.plan.role import Role
 from stoker.plan.tree import lengths_on_ranks
 from stoker.runtime.context import Context
 from stoker.runtime.cursor import MOST_PASSED_OVER, Chain, Cursor, counting_state_at
+from stoker.runtime.lifetime import Lifetime
 
 
 @frozen
@@ -187,7 +188,8 @@ class Slice(Reorder):
             tags[:, ORDINAL] = tags[:, ORDINAL] * self.step + self.start
 
     def open(self, scope: Scope, state: State | None) -> Cursor:
-        return _Slicing(self, scope.child(), state)
+        scope = scope.child()
+        return Slicing(self, scope.open(self.parent, state and state["input"]), state, scope.lifetime)
 
     def kept(self, chunk: Chunk, counts: Array, places: Array) -> Chunk:
         return chunk.where(~counts | ((places >= self.start) & ((places - self.start) % self.step == 0)))
@@ -248,10 +250,12 @@ class Counting(Cursor):
         return self._change(chunk, counts, places)
 
 
-class _Slicing(Counting):
-    def __init__(self, node: Slice, scope: Scope, state: State | None) -> None:
-        super().__init__(scope.open(node.parent, state and state["input"]), state, node.kept)
-        self._node, self._lifetime = node, scope.lifetime
+class Slicing(Counting):
+    """The rows of `source` that a slice keeps. It stops `lifetime` after the last."""
+
+    def __init__(self, node: Slice, source: Cursor, state: State | None, lifetime: Lifetime) -> None:
+        super().__init__(source, state, node.kept)
+        self._node, self._lifetime = node, lifetime
 
     def _next(self, most: int) -> Chunk | None:
         self._lifetime.check()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -154,3 +155,8 @@ def lengths_on_ranks(root: Node, world: int) -> Array | None:
     """The length of a plan on each rank of a world of this size."""
     lengths = [for_rank(root, Shard(rank, world)).length() for rank in range(world)]
     return None if None in lengths else np.array(lengths)
+
+
+def without_seeds(label: str) -> str:
+    """Returns a label as it would be with the default seeds."""
+    return re.sub(r", seed=-?\d+|seed=-?\d+(, )?", "", label)

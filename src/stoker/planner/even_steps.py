@@ -24,7 +24,7 @@ from stoker.operators.order import FullShuffle, Repeat, Slice
 from stoker.plan.capabilities import Materialized
 from stoker.plan.node import Node
 from stoker.plan.stage import Apply
-from stoker.plan.tree import folded, for_rank, history, lengths_on_ranks, parents_of, rewritten_from_root
+from stoker.plan.tree import folded, for_rank, history, lengths_on_ranks, parents_of, rewritten_from_root, without_seeds
 from stoker.planner.sort_files import as_listed, with_earlier_dealing
 from stoker.system.groups import HostGroup
 
@@ -86,8 +86,9 @@ def _refuse_empty_shards(root: Node, even: str) -> None:
 def _agreeing(rows: Node, even: str, group: HostGroup | None) -> Agree:
     written = as_listed(rows.parent if isinstance(rows, Dealing) else rows)
     nodes = list(for_rank(written, Shard(0, rows.traits.own_shard.world)).walk())
-    # The path of a cache may differ between ranks.
-    calls = [node.label() for node in nodes if not (node.traits.row_by_row or isinstance(node, Materialized))]
+    # The path of a cache may differ between ranks, and so may a seed after `distribute`.
+    named = (node for node in nodes if not (node.traits.row_by_row or isinstance(node, Materialized)))
+    calls = [without_seeds(node.label()) if node.traits.shard else node.label() for node in named]
     # A generator may count its calls, and a cache after `distribute` would be filled for the other ranks.
     disturbs = (
         isinstance(node, FromGenerator) or (isinstance(node, Materialized) and node.traits.shard) for node in nodes

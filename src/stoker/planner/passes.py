@@ -28,8 +28,8 @@ def plan(root: Node, executor: str | None = None, *, is_split: bool = False) -> 
     passes = (
         pick_rows_first,
         join_steps,
-        mix_files,
         drop_errors_early,
+        mix_files,
         functools.partial(lower, plan_later=functools.partial(plan, is_split=True)),
         fuse,
         functools.partial(send_to_ray, executor=executor),

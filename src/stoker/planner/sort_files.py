@@ -1,18 +1,14 @@
 """Lets ranks that have listed the same files in different orders share out their rows, each once.
 
 Ranks agree without a word where a row belongs to a rank by its place among the sorted files. That is sound unless an
-operator gives meaning to the order, as `take` does. Such lists are compared, if there is a process group.
+operator gives meaning to the order, as `take` does. `rank_agreement.py` compares such lists.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import os
-import weakref
-import zlib
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,24 +16,19 @@ from stoker.core.chunk import ORDINAL
 from stoker.core.frozen import frozen
 from stoker.core.ragged import Array, offsets_of
 from stoker.core.sharding import Shard
-from stoker.errors import PipelineError
 from stoker.formats.file_source import FileSource
 from stoker.formats.file_stream import FileStream
 from stoker.operators.combine import Enumerate, Zip
 from stoker.operators.dealing import Dealing
 from stoker.operators.dropping import RotatedGenerator
 from stoker.operators.generator import FromGenerator
-from stoker.operators.in_memory import FromSequence
 from stoker.operators.order import FullShuffle, Permutation
 from stoker.plan.capabilities import FileList, Materialized, Sharded
 from stoker.plan.node import Node
-from stoker.plan.tree import inputs_of_any, rewritten, rewritten_from_root
-from stoker.system.groups import HostGroup
-
-_NAME_LENGTH = 256  # The end of a longer text tells it from others well enough.
+from stoker.plan.tree import rewritten, rewritten_from_root
 
 
-def _leading(node: Node) -> FileList | None:
+def leading_files(node: Node) -> FileList | None:
     """Returns the source whose row `i` is, or is part of, row `i` of `node`."""
     while True:
         if node.traits.row_by_row or (isinstance(node, Zip | Enumerate) and node.traits.seekable):
@@ -48,7 +39,7 @@ def _leading(node: Node) -> FileList | None:
             return node if isinstance(node, FileList) else None
 
 
-def _ignores_order(node: Node) -> bool:
+def ignores_order(node: Node) -> bool:
     """Whether a node gives the same samples for any order of its input."""
     return node.traits.splittable or isinstance(node, FullShuffle)
 
@@ -127,7 +118,7 @@ def dealt_by_name(split: Node) -> Node:
     If it deals out the files' own rows, each rank still reads its share in the order of its list.
     """
     rows, world = split.parent, split.traits.own_shard.world
-    if not (files := _leading(rows)):
+    if not (files := leading_files(rows)):
         return split.over(rewritten_from_root(rows, False, functools.partial(_sorted, world)))
     if sorting := _Sorting.of(rows, files, False):
         return _ListedFiles((split.over(_SortedFiles((rows,), sorting, world)),), sorting)
@@ -135,10 +126,10 @@ def dealt_by_name(split: Node) -> Node:
 
 
 def _sorted(world: int, node: Node, shuffled: bool) -> tuple[Node, bool | None]:
-    if files := _leading(node):
+    if files := leading_files(node):
         sorting = _Sorting.of(node, files, shuffled)
         return _SortedFiles((node,), sorting, world) if sorting else node, None
-    return node, (shuffled or isinstance(node, FullShuffle)) if _ignores_order(node) else None
+    return node, (shuffled or isinstance(node, FullShuffle)) if ignores_order(node) else None
 
 
 def as_listed(root: Node) -> Node:
@@ -157,70 +148,3 @@ def as_listed(root: Node) -> Node:
 def with_earlier_dealing(root: Node) -> Node:
     earlier = as_listed(root)
     return root if earlier is root else Dealing((root,), earlier)
-
-
-class Listing(NamedTuple):
-    """Checksums of a list whose order decides which rows a rank gets."""
-
-    label: str
-    items: str  # the same for any order
-    order: str
-
-
-_listings: weakref.WeakKeyDictionary[Node, dict[bool, list[Listing]]] = weakref.WeakKeyDictionary()
-
-
-def _listings_that_matter(root: Node, every: bool) -> Iterator[Listing]:
-    """Yields the lists before `distribute` that sorting does not settle, or `every` one."""
-    waiting = [(root, every)]
-    while waiting:
-        node, every = waiting.pop()
-        if not every and _leading(node):
-            continue
-        waiting += [(parent, every or not _ignores_order(node)) for parent in reversed(inputs_of_any(node))]
-        own = _names_in(node.items) if isinstance(node, FromSequence) else None
-        if names := node.listed() if isinstance(node, FileList) else own:
-            sums = np.array([zlib.crc32(ascii(_name_of(name))[-_NAME_LENGTH:].encode()) for name in names], np.int64)
-            yield Listing(node.label(), f"{len(sums)} {sums.sum()}", str(zlib.crc32(sums.tobytes())))
-
-
-def _name_of(item: Any) -> str | int | None:
-    """Returns what tells an element from others. One such as `(path, label)` goes by its first text."""
-    if isinstance(item, str | os.PathLike):
-        return os.fsdecode(item)
-    if type(item) in (tuple, list, dict):
-        parts = item.values() if isinstance(item, dict) else item
-        return next((os.fsdecode(part) for part in parts if isinstance(part, str | os.PathLike)), None)
-    return item if type(item) is int else None
-
-
-def _names_in(items: Any) -> list[Any] | None:
-    """Returns `items` if they are names or numbers, or the name of each element that a map-style dataset keeps."""
-    own = [(items, str | int)] + [(value, str) for value in getattr(items, "__dict__", {}).values()]
-    for names, kind in own:
-        is_list = type(names) in (list, tuple) or (type(names) is np.ndarray and names.ndim == 1)
-        if is_list and len(names) == len(items) > 1 and isinstance(_name_of(names[0]), kind):
-            return list(names)
-    return None
-
-
-def refuse_other_orders(root: Node, group: HostGroup, *, every: bool) -> None:
-    """Raises if two ranks have a list in different orders, where that would repeat or lose rows.
-
-    The first rank to come leaves its order in the store, and later ones compare, so no rank waits for another.
-    A program may itself put one list in several orders, so each rank's n-th order is compared with the others' n-th.
-    """
-    known = _listings.setdefault(root, {})
-    if every not in known:
-        known[every] = list(_listings_that_matter(root, every))
-    for listing in known[every]:
-        store, own = group.store(f"listing/{listing.items}"), f"{group.rank} has {listing.order}"
-        if not store.check([own]):
-            store.set(own, str(store.add(f"orders of {group.rank}", 1)))
-        first = store.compare_set(f"order {int(store.get(own))}", "", f"{group.rank} {listing.order}").decode()
-        other, order = first.split()
-        if order != listing.order:
-            raise PipelineError(
-                f"Ranks {other} and {group.rank} have the items of {listing.label} in different orders, so "
-                "distribute() would give some twice and others never. Sort the list, as in sorted(os.listdir(folder))."
-            )

@@ -6,7 +6,7 @@ import dataclasses
 
 from stoker.core.chunk import ENDLESS
 from stoker.core.sharding import Shard
-from stoker.formats.streams import SplitStream, badly_dealt
+from stoker.formats.streams import SplitStream, badly_dealt, is_dealt_by_other_key
 from stoker.operators.dealing import Dealing, SignedDealing
 from stoker.operators.distribute import ByPosition, Distribute, Stride
 from stoker.operators.expand import Expand
@@ -16,7 +16,9 @@ from stoker.plan.capabilities import Materialized, Sink
 from stoker.plan.node import Node
 from stoker.plan.tree import for_rank, rewritten_from_root, sources_of
 from stoker.planner.even_steps import evened, group_of, has_mask
-from stoker.planner.sort_files import as_listed, dealt_by_name, refuse_other_orders, with_earlier_dealing
+from stoker.planner.mix_files import mix_files
+from stoker.planner.rank_agreement import refuse_other_orders, refuse_other_seeds
+from stoker.planner.sort_files import as_listed, dealt_by_name, with_earlier_dealing
 from stoker.system.groups import HostGroup
 
 
@@ -80,20 +82,23 @@ def _finished(node: Node, split: Node) -> Node:
     return evened(split, node.even, True, node.group or group_of(split), before_batch=not pads_batches)
 
 
-def for_cache(call: Distribute) -> Distribute:
-    """A `distribute` before a cache, which holds no padding. Where sorting the files has given this rank other rows
-    than their list would, the cache's key and a state's signature must say so."""
+def for_cache(call: Distribute, root: Node) -> Distribute:
+    """A `distribute` within `root`, before a cache, which holds no padding. Where this rank gets other rows than the
+    list of files and the shuffle's own seed would give it, the cache's key and a state's signature must say so."""
     split = _push(plain := dataclasses.replace(call, even=None))
-    return dataclasses.replace(plain, cached_by_name=as_listed(split) is not split)
+    streams = [node for node in mix_files(pushed(root)).walk() if isinstance(node, SplitStream)]
+    is_other = as_listed(split) is not split or (call.found.world > 1 and any(map(is_dealt_by_other_key, streams)))
+    return dataclasses.replace(plain, cached_by_name=is_other)
 
 
 def compare_listings(call: Distribute, root: Node) -> None:
-    """Refuses lists whose order matters, if the process group shows that it differs between ranks."""
+    """Refuses lists and full shuffles whose order matters, if the process group shows that it differs between ranks."""
     group = call.group or HostGroup.default()
     if group and group.connected and group.size == call.found.world > 1:
         # A stream is split by the ids of its rows, which hold the place of their file in the list.
         by_id = any(isinstance(getattr(node, "step", None), PartOfStream) for node in root.walk())
         refuse_other_orders(call.parent, group, every=by_id)
+        refuse_other_seeds(call.parent, group, every=False)
 
 
 def reads_own_files(root: Node) -> bool:

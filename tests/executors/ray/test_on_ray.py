@@ -263,6 +263,9 @@ def test_a_stream_is_read_and_mapped_on_the_cluster_and_not_on_this_host(kind, r
         state = loader.state_dict()
     assert list(resumed(mixed, state, "ray")) == list(resumed(mixed, state, "threads")) == expected[700:]
 
+    sliced = source.skip(5).shard(2, 1).take(ROWS).shuffle(50).map(number_in)
+    assert list(sliced.loader(executor="ray")) == list(sliced.loader(executor="threads"))
+
 
 def test_a_compressed_stream_is_unpacked_here_and_mapped_there(ray, tmp_path):
     with write("txt.gz", tmp_path).map(number_in).loader(executor="ray") as loader:

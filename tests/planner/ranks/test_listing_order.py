@@ -12,6 +12,7 @@ from rank_kit import joined, read_numbers
 from readers_kit import BY_POSITION, READERS, written
 
 import stoker
+from stoker.planner.split_between_ranks import split_between_ranks
 
 COUNTS = [7, 3, 7, 1, 11]
 EVERY = list(range(sum(COUNTS)))
@@ -192,3 +193,26 @@ def test_where_the_order_has_a_meaning_a_process_group_shows_that_it_differs(ran
 def test_lists_that_sorting_settles_are_not_refused_under_a_process_group(ranks, tmp_path):
     paths, read = written("npy", tmp_path, COUNTS)
     assert joined(ranks.run(3, lambda rank: list(read(listings(paths)[rank]).distribute()))) == EVERY
+
+
+def test_a_process_group_shows_that_a_full_shuffle_has_another_seed_on_each_rank(ranks):
+    def work(rank):
+        for seed in (5, 6, 5):
+            stoker.range(77).shuffle(seed=seed).distribute().shuffle(seed=rank).explain()
+        try:
+            stoker.range(77).shuffle(seed=rank).map(abs).distribute().explain()
+        except stoker.PipelineError as error:
+            return str(error)
+
+    (message,) = filter(None, ranks.run(2, work))
+    assert "the same seed" in message
+
+
+def test_ranks_with_seeds_of_their_own_vote_on_one_subject(tmp_path):
+    paths, read = written("text", tmp_path, COUNTS)
+
+    def subject(rank, size):
+        dataset = read(paths).distribute(rank, 2, even="drop").shuffle(size, seed=rank)
+        return split_between_ranks(dataset._node).subject
+
+    assert subject(0, 4) == subject(1, 4) != subject(1, 5)

@@ -24,6 +24,8 @@ def test_rows_come_as_from_disk_in_order_mixed_and_under_a_small_budget(bucket, 
     assert listed(remote().take(40), memory="3MB", executor="inline") == expected[:40]  # It may fetch row by row.
     assert listed(remote(), memory="3MB", executor="threads", workers=1) == expected
     assert listed(remote().shuffle(20)) == listed(local.shuffle(20))
+    for start, count in (5, 100), (135, 15):
+        assert listed(remote().skip(start).take(count).shuffle(20)) == listed(local.skip(start).take(count).shuffle(20))
 
 
 @pytest.mark.parametrize("form", BY_POSITION)

@@ -14,7 +14,7 @@ from stoker.core.frozen import frozen
 from stoker.core.sharding import Shard
 from stoker.executors import POOLS
 from stoker.formats.splits import Splits
-from stoker.formats.streams import SplitStream
+from stoker.formats.streams import SplitStream, mixing_terms
 from stoker.formats.user_stream.ahead import RouteAhead
 from stoker.formats.user_stream.reading import ReadSplit
 from stoker.operators.bulk_reads import BrokenSource, noted
@@ -48,7 +48,7 @@ class UserStream(SplitStream, Changeable):
         return f"from_source({type(self.source).__name__})"
 
     def signature(self, rows_pinned: bool) -> str | None:
-        terms = ["mixed"] * bool(self.mix_seed) + ["distributed"] * bool(self.own)
+        terms = mixing_terms(self) + ["distributed"] * bool(self.own)
         names = f"names {zlib.crc32(chr(0).join(self.names).encode()):08x}"
         return f"from_source({', '.join([f'{len(self.names)} splits', names, *terms])})"
 
