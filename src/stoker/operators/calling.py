@@ -146,7 +146,12 @@ def failure_for(error: BaseException, stage: str) -> Failure:
         )
     # These say nothing about the element, so dropping it would hide a fault of the run.
     fatal = not isinstance(error, Exception) or isinstance(error, MemoryError | StorageError | MissingExtra | Unclear)
-    if "already open in this process" in str(error.args[:1]):  # LMDB's words
+    if is_open_already(error):
         error.add_note('Open it once, before the pipeline runs, or pass executor="processes".')
         fatal = True
     return Failure(error, stage, counts=not fatal, fatal=fatal)
+
+
+def is_open_already(error: BaseException) -> bool:
+    """Whether it is LMDB's error for a database that this process has open."""
+    return "already open in this process" in str(error.args[:1])

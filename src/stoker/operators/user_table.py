@@ -21,7 +21,7 @@ from stoker.core.frozen import frozen
 from stoker.core.ragged import Array, RaggedArray
 from stoker.operators.array_likes import with_own_objects
 from stoker.operators.bulk_reads import BrokenSource, noted, read_in_bulk
-from stoker.operators.calling import failure_for
+from stoker.operators.calling import failure_for, is_open_already
 from stoker.operators.in_memory import Table
 from stoker.operators.per_thread import Closing, kept_for
 from stoker.plan.capabilities import Changeable
@@ -64,7 +64,7 @@ class UserTable(Table, Changeable):
         try:
             count = _length_of(self.source)
         except Exception as error:
-            if not _is_open_already(error):  # Else another pass is reading it.
+            if not is_open_already(error):  # Else another pass is reading it.
                 raise
             return self
         return self if count == self.count else dataclasses.replace(self, count=count)
@@ -124,17 +124,13 @@ def _open_or_borrow(source: Any, original: Any) -> _Handle:
             return handle
         except Exception as error:
             is_awaited = _opening.count(key) > 1 or time.monotonic() < due
-            if _is_open_already(error) and (other := _latest.get(key)) and other.borrow():
+            if is_open_already(error) and (other := _latest.get(key)) and other.borrow():
                 return other
-            if not _is_open_already(error) or not is_awaited:
+            if not is_open_already(error) or not is_awaited:
                 raise
         finally:
             _opening.remove(key)
         time.sleep(_POLL_SECONDS)
-
-
-def _is_open_already(error: Exception) -> bool:
-    return "already open in this process" in str(error.args[:1])  # LMDB's words
 
 
 def _unshared(block: Block) -> Block:
