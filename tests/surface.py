@@ -45,7 +45,7 @@ MODULES = [
 ]
 # Classes that users are handed, and do not import.
 RESULTS = {
-    "diagnose.report": ["Stage", "Advice", "Line", "Frame", "Gpu"],
+    "diagnose.findings": ["Stage", "Advice", "Line", "Frame", "Gpu"],
     "diagnose.watch": ["Watched"],
     "readers.images": ["LabelledImages"],
     "models.comparison": ["Figures", "OutputError"],

@@ -30,7 +30,8 @@ from benchmarks.slow_server import served
 from benchmarks.user import planted as user
 
 if TYPE_CHECKING:
-    from stoker.diagnose.report import Advice, Report
+    from stoker.diagnose.findings import Advice
+    from stoker.diagnose.report import Report
 
 _SECONDS, _CORES, _BATCH = 6.0, 2, 16
 _TOLERANCE, _LEAST_NEAR = 0.25, 10

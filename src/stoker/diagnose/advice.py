@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from stoker.diagnose import model
+from stoker.diagnose.findings import Advice
 from stoker.diagnose.model import CROWDED, TRAINER, Costs, Hold, Op, ThreadGroup
-from stoker.diagnose.report import Advice
 from stoker.executors import CLUSTERS, JOIN_COMMANDS
 from stoker.plan.role import Role
 from stoker.runtime.memory import format_size

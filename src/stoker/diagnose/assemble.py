@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from stoker.diagnose import model, verdict
 from stoker.diagnose.advice import advise
+from stoker.diagnose.findings import Advice, Span, Stage
 from stoker.diagnose.history import History, Moment
 from stoker.diagnose.model import TRAINER, USERS_CODE, Costs, Op, ThreadGroup
-from stoker.diagnose.report import Advice, Report, Span, Stage
+from stoker.diagnose.report import Report
 from stoker.diagnose.stacks import stacks_and_lines
 from stoker.diagnose.stopwatch import Reading
 from stoker.diagnose.survey import Operator, PlanSurvey

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Mapping
 from itertools import dropwhile
 
-from stoker.diagnose.report import Frame, Line, Stack
+from stoker.diagnose.findings import Frame, Line, Stack
 from stoker.runtime import statistics
 from stoker.runtime.sampler import BLURRED
 from stoker.runtime.usercode import sharing

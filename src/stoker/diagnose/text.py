@@ -6,7 +6,7 @@ import os
 import textwrap
 from collections.abc import Iterator
 
-from stoker.diagnose.report import Report, Stage
+from stoker.diagnose.findings import Findings, Stage
 from stoker.runtime.memory import format_size
 from stoker.words import duration, number, printable, singular
 
@@ -17,7 +17,7 @@ _LEAST_LOAD = 0.005
 _HEADINGS = ("stage", "runs on", "rows/s", "busy", "CPU", "storage", "GIL", "bytes/s", "memory")
 
 
-def render(report: Report) -> str:
+def render(report: Findings) -> str:
     parts = [
         [*_wrapped(report.verdict), *_bottleneck(report)],
         list(_advice(report)),
@@ -38,7 +38,7 @@ def _wrapped(text: str, first: str = "") -> list[str]:
     )
 
 
-def _bottleneck(report: Report) -> Iterator[str]:
+def _bottleneck(report: Findings) -> Iterator[str]:
     if (stage := report.bottleneck) is None:
         return
     ways = {
@@ -62,14 +62,14 @@ def _bottleneck(report: Report) -> Iterator[str]:
         yield f"  {blind:4.0%}  code that often lets go of the GIL, whose line can be seen only in a worker process"
 
 
-def _advice(report: Report) -> Iterator[str]:
+def _advice(report: Findings) -> Iterator[str]:
     for place, advice in enumerate(report.advice, 1):
         gives = f"About {number(advice.predicted_rate)} {report.unit}/s ({advice.gain:.1f}x)."
         yield from _wrapped(f"{gives} {advice.text}", f"{place}. ")
         yield f"       {advice.code}"
 
 
-def _table(report: Report) -> Iterator[str]:
+def _table(report: Findings) -> Iterator[str]:
     if report.input_bound is None or not report.memory_budget:
         return
     # What only cuts a stream up, at no cost, would be noise.
@@ -101,7 +101,7 @@ def _row(stage: Stage, seconds: float) -> tuple[str, ...]:
     )
 
 
-def _totals(report: Report) -> Iterator[str]:
+def _totals(report: Findings) -> Iterator[str]:
     if report.startup_seconds:
         first = f"{duration(report.first_wait_seconds)} of it before the first {singular(report.unit).split()[1]}"
         yield f"Start-up took {duration(report.startup_seconds)}, {first}, and is left out."

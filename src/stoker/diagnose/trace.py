@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from stoker.diagnose.report import Report, Span, spans_by_thread
+from stoker.diagnose.findings import Findings, Span, spans_by_thread
 from stoker.words import printable
 
 LOOP, PIPELINE = 1, 2  # The format groups tracks by "process".
 
 
-def events(report: Report) -> dict[str, Any]:
+def events(report: Findings) -> dict[str, Any]:
     """One track of the loop's waits, and one for each thread or worker, with a slice for each chunk."""
     summary = {"verdict": printable(report.verdict), "pipeline": printable(report.pipeline)}
     found = [_name("process_name", LOOP, 0, "Training loop"), _name("process_name", PIPELINE, 0, "Input pipeline")]
@@ -30,7 +30,7 @@ def events(report: Report) -> dict[str, Any]:
     return {"traceEvents": found, "displayTimeUnit": "ms", "otherData": summary}
 
 
-def _about(report: Report, span: Span) -> dict[str, Any]:
+def _about(report: Findings, span: Span) -> dict[str, Any]:
     if span.stage is None:
         return {"name": "waiting for input", "cat": "wait"}
     stage = report.stages[span.stage]

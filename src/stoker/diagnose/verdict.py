@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 from time import perf_counter
 
+from stoker.diagnose.findings import Gpu, Span
 from stoker.diagnose.gpus import Gpus
-from stoker.diagnose.report import Gpu, Report, Span
+from stoker.diagnose.report import Report
 from stoker.diagnose.stopwatch import Reading, Stopwatch
 from stoker.words import duration, number
 

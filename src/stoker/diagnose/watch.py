@@ -10,8 +10,9 @@ from time import perf_counter, thread_time
 from typing import Any, Generic, Self, TypeVar
 
 from stoker.diagnose import profiling, verdict
+from stoker.diagnose.findings import Advice, Stage
 from stoker.diagnose.history import History
-from stoker.diagnose.report import Advice, Report, Stage
+from stoker.diagnose.report import Report
 from stoker.errors import PipelineError
 from stoker.runtime.lifetime import Lifetime
 from stoker.runtime.resources import Resources, Settings

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from stoker.diagnose.report import Advice, Frame, Gpu, Line, Report, Span, Stack, Stage
+from stoker.diagnose.findings import Advice, Frame, Gpu, Line, Span, Stack, Stage
+from stoker.diagnose.report import Report
 
 AUGMENT = Frame("augment", "/home/me/train.py", 41, "image = warp(image, angle)", own=True)
 WARP = Frame("warp", "/home/me/geometry.py", 12, "return ndimage.rotate(image, angle)", own=True)

@@ -6,7 +6,7 @@ import page_kit as kit
 import pytest
 from page_kit import boxes, press, tip
 
-from stoker.diagnose.report import Span, Stack
+from stoker.diagnose.findings import Span, Stack
 
 
 @pytest.fixture

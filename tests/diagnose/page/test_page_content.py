@@ -8,7 +8,7 @@ import pytest
 from page_kit import boxes, press, tip
 
 import stoker
-from stoker.diagnose.report import Line, Stack
+from stoker.diagnose.findings import Line, Stack
 
 HOSTILE = [
     ('</script><img src="x.png" onerror="alert(1)">', None),

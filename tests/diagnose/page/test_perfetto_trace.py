@@ -7,7 +7,7 @@ from dataclasses import replace
 import page_kit as kit
 import pytest
 
-from stoker.diagnose.report import Span
+from stoker.diagnose.findings import Span
 from stoker.diagnose.trace import events
 
 

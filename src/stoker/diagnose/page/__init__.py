@@ -7,12 +7,12 @@ import hashlib
 from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
 
+from stoker.diagnose.findings import Findings
 from stoker.diagnose.page import flame, picture, summary, table, timeline
 from stoker.diagnose.page.markup import Child, el, verbatim
-from stoker.diagnose.report import Report
 
 
-def render(report: Report) -> str:
+def render(report: Findings) -> str:
     script = _assets("tips.js", "stages.js", "timeline.js", "flame.js")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; img-src data:; script-src 'sha256-{digest}'"
@@ -30,13 +30,13 @@ def render(report: Report) -> str:
     return f"<!doctype html>\n{_html(el('html', head, body, lang='en'))}\n"
 
 
-def fragment(report: Report) -> str:
+def fragment(report: Findings) -> str:
     """Has no script and no ids, and takes its colours from the text around it."""
     more = el("p.quiet.more", el("code", 'report.save("report.html")'), " adds a timeline and a flame graph.")
     return _html(el("div", verbatim("style", _assets("report.css")), _report(report, more if report.stages else None)))
 
 
-def _report(report: Report, *more: Child) -> Element:
+def _report(report: Findings, *more: Child) -> Element:
     root = el(
         "div",
         summary.verdict(report),

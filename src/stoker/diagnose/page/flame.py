@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from xml.etree.ElementTree import Element
 
+from stoker.diagnose.findings import Findings, Frame
 from stoker.diagnose.page.markup import data, el, section
-from stoker.diagnose.report import Frame, Report
 from stoker.words import printable
 
 
@@ -16,7 +16,7 @@ class CallTree:
     callees: dict[Frame | None, CallTree] = dataclasses.field(default_factory=dict)
 
 
-def chart(report: Report) -> Element:
+def chart(report: Findings) -> Element:
     labels, boxes = _boxes(report)
     if not boxes:
         return section("Flame graph", None, el("p.empty.quiet", "No stacks were sampled."))
@@ -40,7 +40,7 @@ def chart(report: Report) -> Element:
     )
 
 
-def _boxes(report: Report) -> tuple[list[dict[str, str]], list[tuple[int, int, int]]]:
+def _boxes(report: Findings) -> tuple[list[dict[str, str]], list[tuple[int, int, int]]]:
     """Each box is its parent's index or -1, its label's index and its samples. Parents come first, then the widest.
 
     The list is flat and is made without recursion, because a stack can be as deep as Python allows.

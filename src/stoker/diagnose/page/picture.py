@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
+from stoker.diagnose.findings import Findings, Stage
 from stoker.diagnose.page.markup import Child, bar, el, percent, section
-from stoker.diagnose.report import Report, Stage
 from stoker.words import duration, number
 
 MARGIN = 0.1  # of a step, on each side of its card, as in report.css
@@ -24,7 +24,7 @@ class Cell(NamedTuple):
     branch: int
 
 
-def pipeline(report: Report) -> Element:
+def pipeline(report: Findings) -> Element:
     written = el("pre.written", el("code", report.pipeline))
     if not report.stages:
         return section("Pipeline", "Only the loop was timed, so there are no stages to show.", written)
@@ -80,7 +80,7 @@ def _edges(inputs: list[tuple[int, ...]], places: list[Cell], steps: int, branch
     return el("svg", *paths, viewBox="0 0 1 1", preserveAspectRatio="none", aria_hidden="true")
 
 
-def _fused(report: Report, places: list[Cell]) -> Iterator[Element]:
+def _fused(report: Findings, places: list[Cell]) -> Iterator[Element]:
     """A band behind each run of stages that are one task."""
     ordered = sorted(report.stages, key=lambda stage: (places[stage.id].branch, places[stage.id].step))
     for _, members in itertools.groupby(ordered, lambda stage: (places[stage.id].branch, stage.group)):
@@ -89,7 +89,7 @@ def _fused(report: Report, places: list[Cell]) -> Iterator[Element]:
             yield el("div.fused", el("span.quiet", "fused"), style=_at(first, rest[-1].step - first.step + 1))
 
 
-def _card(report: Report, stage: Stage, place: Cell) -> Element:
+def _card(report: Findings, stage: Stage, place: Cell) -> Element:
     hot = stage == report.bottleneck
     details = [
         stage.name,
@@ -115,7 +115,7 @@ def _breakable(name: str) -> tuple[Child, ...]:
     return operator + bracket, el("wbr"), rest
 
 
-def _loop(report: Report, place: Cell) -> Element:
+def _loop(report: Findings, place: Cell) -> Element:
     if report.input_bound is None:
         return el("div.card.reads.loop", el("b.name", "Trainer"), style=_at(place))
     return el(

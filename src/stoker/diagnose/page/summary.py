@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from xml.etree.ElementTree import Element
 
+from stoker.diagnose.findings import Advice, Findings, Line
 from stoker.diagnose.page.markup import bar, el, percent, section
-from stoker.diagnose.report import Advice, Line, Report
 from stoker.runtime.memory import format_size
 from stoker.words import duration, number
 
@@ -18,11 +18,11 @@ STATES = {
 }
 
 
-def headline(report: Report) -> str:
+def headline(report: Findings) -> str:
     return STATES[report.input_bound][1]
 
 
-def verdict(report: Report) -> Element:
+def verdict(report: Findings) -> Element:
     state, _ = STATES[report.input_bound]
     first, stop, rest = report.verdict.partition(". ")
     return el(
@@ -35,7 +35,7 @@ def verdict(report: Report) -> Element:
     )
 
 
-def _bottleneck(report: Report) -> Element | None:
+def _bottleneck(report: Findings) -> Element | None:
     if (stage := report.bottleneck) is None:
         return None
     return el(
@@ -43,7 +43,7 @@ def _bottleneck(report: Report) -> Element | None:
     )
 
 
-def _waiting(report: Report) -> Element:
+def _waiting(report: Findings) -> Element:
     share = report.wait_fraction
     return el(
         "div.waiting",
@@ -53,7 +53,7 @@ def _waiting(report: Report) -> Element:
     )
 
 
-def _figures(report: Report) -> Iterator[Element]:
+def _figures(report: Findings) -> Iterator[Element]:
     def figure(name: str, value: str, unit: str, detail: str) -> Element:
         return el("div", el("dt.quiet", name), el("dd", el("b", value), f" {unit}"), el("dd.quiet", detail))
 
@@ -76,14 +76,14 @@ def _figures(report: Report) -> Iterator[Element]:
         yield figure(f"GPU {gpu.index}", percent(gpu.utilization), "busy", memory)
 
 
-def advice(report: Report) -> Element | None:
+def advice(report: Findings) -> Element | None:
     if not report.advice:
         return None
     hint = "Each rate is predicted for that change alone." if len(report.advice) > 1 else None
     return section("What to change", hint, el("ol.advice", *(_advice(report, item) for item in report.advice)))
 
 
-def _advice(report: Report, item: Advice) -> Element:
+def _advice(report: Findings, item: Advice) -> Element:
     rates = f"{number(report.rate)} → {number(item.predicted_rate)} {report.unit}/s"
     return el(
         "li",
@@ -97,7 +97,7 @@ def _advice(report: Report, item: Advice) -> Element:
     )
 
 
-def lines(report: Report) -> Element | None:
+def lines(report: Findings) -> Element | None:
     stage = report.bottleneck
     if stage is None or not stage.lines:
         return None
@@ -117,5 +117,5 @@ def _line(line: Line) -> Element:
     )
 
 
-def notes(report: Report) -> Element | None:
+def notes(report: Findings) -> Element | None:
     return section("Notes", None, el("ul.notes", *(el("li", note) for note in report.notes))) if report.notes else None

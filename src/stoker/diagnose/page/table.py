@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
 
+from stoker.diagnose.findings import Findings, Stage
 from stoker.diagnose.page.markup import el, percent, section, swatch
-from stoker.diagnose.report import Report, Stage
 from stoker.runtime.memory import format_size
 from stoker.words import duration, number
 
@@ -41,7 +41,7 @@ COLUMNS = (
 )
 
 
-def stages(report: Report) -> Element | None:
+def stages(report: Findings) -> Element | None:
     columns = [column for column in COLUMNS if any(getattr(stage, column.field) for stage in report.stages)]
     if not columns:
         return None
@@ -66,7 +66,7 @@ def stages(report: Report) -> Element | None:
     )
 
 
-def _row(report: Report, stage: Stage, columns: list[TableColumn], longest: float) -> Element:
+def _row(report: Findings, stage: Stage, columns: list[TableColumn], longest: float) -> Element:
     name = el(
         "th",
         el("code.name", stage.name, title=stage.name),

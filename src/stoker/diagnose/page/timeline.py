@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from xml.etree.ElementTree import Element
 
+from stoker.diagnose.findings import Findings, Span, spans_by_thread
 from stoker.diagnose.page.markup import data, el, section, swatch
-from stoker.diagnose.report import Report, Span, spans_by_thread
 from stoker.words import printable
 
 # Each shows on white and on black. Orange and red are kept for the bottleneck and for waiting.
@@ -14,7 +14,7 @@ COLOURS = ("#4c8fe0", "#27a998", "#9a7be0", "#7fae3c", "#3db4d8", "#c979c4", "#7
 HOT, WAIT = "#f07818", "#e5484d"
 
 
-def chart(report: Report) -> Element:
+def chart(report: Findings) -> Element:
     if not report.timeline:
         return section("Timeline", None, el("p.empty.quiet", "Nothing was recorded for the timeline."))
     ids = sorted({span.stage for span in report.timeline if span.stage is not None})
