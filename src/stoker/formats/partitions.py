@@ -122,12 +122,21 @@ class FolderColumns(NamedTuple):
             for value in dict.fromkeys(self.values[key].values()):
                 partition_column(key, value, kind, 1, may_respell=True)
         except FolderMisfit:
-            fix = 'Pass another, such as "str".'
+            fix = 'Pass another, such as "str", or list it in the null_values of read_csv.'
             what = f'The folders named "{key}=..." do not fit its type in types: {value!r} is not {kind}.'
             raise PipelineError(f"{what} {fix}") from None
 
     def value(self, key: str, path: str) -> Value:
         return self.values[key][os.path.dirname(path)] if key in self.values else None
+
+    def explained(self, nulls: arrow.Complaints, paths: Mapping[int, str], files: Array, hint: str) -> arrow.Complaints:
+        """Adds to each complaint of a null that no folder gives that column a value, or else `hint`."""
+
+        def cause(why: str, path: str) -> str:
+            keys = (key for key in self.values if why.startswith(f'column "{key}" ') and self.value(key, path) is None)
+            return next((f' Its path has no folder "{key}=..." with a value.' for key in keys), hint)
+
+        return {row: why + cause(why, paths[files.item(row)]) for row, why in nulls.items()}
 
     def added_to(
         self, table: Any, paths: Mapping[int, str], files: Array, lacking: Callable[[str], Array | bool]
@@ -150,7 +159,8 @@ class FolderColumns(NamedTuple):
                     value = self.value(key, paths[file])
                     ones[place] = partition_column(key, value, own.type, 1, may_respell=key in self.asked)
                 except FolderMisfit as misfit:
-                    why = f'{misfit} in other rows. Pass types={{"{key}": "str"}}, or leave it out with columns=.'
+                    fix = f'Give "{key}" a type of numbers or "str" in types=, or leave it out with columns=.'
+                    why = f"{misfit} in other rows. {fix}"
                     complaints |= dict.fromkeys(np.flatnonzero(needed & (files == file)).tolist(), why)
             given = pa.concat_arrays(ones).take(arrow.integers((picks + 1) * needed))
             filled = arrow.pyarrow("pyarrow.compute").coalesce(own, given)

@@ -105,3 +105,12 @@ def test_caches_of_the_same_files_with_and_without_their_folders_stay_apart(tmp_
     lay_out(data, {"y=1/a.csv": "a\n7\n"})
     assert list(stoker.read_csv(data).cache(tmp_path / "cache")) == [{"a": 7, "y": 1}]
     assert list(stoker.read_csv(data / "y=1").cache(tmp_path / "cache")) == [{"a": 7}]
+
+
+@pytest.mark.parametrize(("read", "text"), [(stoker.read_csv, "x\n1\n"), (stoker.read_jsonl, '{"x": 1}\n')])
+def test_a_null_that_comes_from_the_path_is_said_to(tmp_path, read, text):
+    for value in ("3", "__HIVE_DEFAULT_PARTITION__"):
+        (tmp_path / f"k={value}").mkdir()
+        (tmp_path / f"k={value}" / "part").write_text(text)
+    with pytest.raises(stoker.DataError, match=r'"k" is null.*no folder "k=\.\.\." with a value\.$'):
+        list(read(tmp_path))

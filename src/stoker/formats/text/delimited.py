@@ -131,7 +131,7 @@ class Delimited:
             return Rows([None] * len(chunk)), complaints
         table = pa.concat_tables(parts).take(integers(np.argsort(np.concatenate(places)))) if parts[1:] else parts[0]
         columns, nulls = self._converter.convert(table)
-        return columns, {row: why + _NULL_AS_TEXT for row, why in nulls.items()} | complaints
+        return columns, self.folders.explained(nulls, block.paths(), chunk.tags[:, SPLIT], _NULL_AS_TEXT) | complaints
 
     def _arrays(self, chunk: Chunk, dialect: Dialect) -> tuple[dict[str, Any], Complaints]:
         """Returns an Arrow array for each column that is read and that these rows have."""

@@ -166,7 +166,7 @@ class JsonLines:
         table = table if table.schema == schema else table.cast(schema)
         table, misfits = self.folders.added_to(table, paths, files, lacking)
         columns, nulls = self._converter.convert(table)
-        return columns, {row: why + _AS_WRITTEN for row, why in nulls.items()} | misfits
+        return columns, self.folders.explained(nulls, paths, files, _AS_WRITTEN) | misfits
 
     def _by_python(self, row: bytes) -> dict[str, Any]:
         try:
