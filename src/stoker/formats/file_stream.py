@@ -16,7 +16,7 @@ from stoker.core.frozen import frozen
 from stoker.core.sharding import Resharded, Shard
 from stoker.errors import StorageError
 from stoker.formats.file_source import FileSource, PackedFiles
-from stoker.formats.sliced import Counts, counts_before, open_sliced
+from stoker.formats.sliced import Counts, counts_before, counts_of, open_sliced, saved_counts
 from stoker.formats.splits import OpenRoute, Route, Splits
 from stoker.formats.streams import SplitStream, mixing_terms
 from stoker.operators.order import Slice
@@ -26,13 +26,13 @@ from stoker.plan.role import Role
 from stoker.plan.stage import Stage
 from stoker.plan.step import Step, StepTraits, Work
 from stoker.runtime.context import Context
-from stoker.runtime.cursor import Cursor
+from stoker.runtime.cursor import Cursor, Labelled
 from stoker.runtime.lifetime import Lifetime
 from stoker.storage.files import Files, fetched_by
 
 END = -1  # the `offset` of a state once its file has no more rows, or damage hides them
-# The results of `counts_before`, by the places. They outlast a pass, since a plain loop plans each of its own.
-_counts: weakref.WeakKeyDictionary[Files, dict[range, Counts]] = weakref.WeakKeyDictionary()
+# By the places, and by whether damage is looked for. They outlast a pass, since a plain loop plans each of its own.
+_counts: weakref.WeakKeyDictionary[Files, dict[tuple[range, bool], Counts]] = weakref.WeakKeyDictionary()
 
 
 @frozen
@@ -214,20 +214,26 @@ class Scan(Sharded):
         splits, places = self.source.splits_in(scope.pass_seed), self.source.places
         if places is None:
             return splits.open(opener, self.traits.shard, state)
-        return _OpenedLate(lambda: splits.open(_slicing(self.source, places, opener, scope), None, state))
+        node = Slice((self.source,), "", places.start, places.stop if places.stop < ENDLESS else None, places.step)
+
+        def open_rows() -> Cursor:
+            counts = counts_of(state["counts"]) if state else _counted(self.source, node, places, scope)
+            sliced = functools.partial(open_sliced, node, counts, opener, scope)
+            return Labelled(splits.open(sliced, None, state and state["input"]), counts=saved_counts(counts))
+
+        return _OpenedLate(open_rows)
 
 
-def _slicing(source: FileStream, places: range, opener: OpenRoute, scope: Scope) -> OpenRoute:
-    """Returns an opener that gives only the rows at `places`. The first one for these files has to count them."""
-    node = Slice((source,), "", places.start, places.stop if places.stop < ENDLESS else None, places.step)
-    if places not in (known := _counts.setdefault(source.files, {})):
+def _counted(source: FileStream, node: Slice, places: range, scope: Scope) -> Counts:
+    """`counts_before`, which the first pass over these files works out."""
+    if (key := (places, scope.verifies)) not in (known := _counts.setdefault(source.files, {})):
         in_order, counting = dataclasses.replace(source, mix_seed=None), scope.child()
         try:
             open_whole = functools.partial(open_route, in_order, scope=counting)
-            known[places] = counts_before(node, open_whole, len(source.splits().by_name), counting)
+            known[key] = counts_before(node, open_whole, len(source.splits().by_name), counting)
         finally:
             counting.lifetime.stop()
-    return functools.partial(open_sliced, node, known[places], opener, scope)
+    return known[key]
 
 
 @frozen

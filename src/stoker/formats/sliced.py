@@ -1,6 +1,6 @@
 """Lets the splits of a stream be mixed although `take`, `skip` or `shard` counts its rows in their order.
 
-A scan that decodes no row finds at which count each split starts. Each can then be sliced by itself, in any order.
+A first scan finds at which count each split starts. Each can then be sliced by itself, in any order.
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
+from stoker.core import numbers
 from stoker.core.chunk import ENDLESS, State
 from stoker.formats.splits import OpenRoute, Route
 from stoker.operators.order import Slice, Slicing
@@ -36,6 +37,16 @@ def counts_before(node: Slice, open_route: OpenRoute, splits: int, scope: Scope)
                 break
         seen = rows.seen
     return counts
+
+
+def saved_counts(counts: Counts) -> State:
+    """Returns them for a state, so that resuming need not scan again."""
+    cut = [[split, count] for split, count in counts.items() if count is not None]
+    return {"splits": numbers.encode(sorted(counts)), "cut": cut}
+
+
+def counts_of(saved: State) -> Counts:
+    return Counts.fromkeys(numbers.decode(saved["splits"]).tolist()) | dict(saved["cut"])
 
 
 def open_sliced(node: Slice, counts: Counts, open_route: OpenRoute, scope: Scope, route: Route) -> Iterator[Cursor]:
