@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import stoker
+from stoker.planner.mix_files import mixing_less
 
 FILES, ROWS = 32, 200
 
@@ -343,3 +344,39 @@ def test_ranks_with_seeds_of_their_own_resume_from_the_list_of_all_states(folder
     for loader in (loaders(2, 7)[0], loaders(3)[0]):
         with pytest.raises(stoker.StateError, match="seed=4"):
             loader.load_state_dict(states)
+
+
+def test_counts_that_were_made_before_damage_was_looked_for_are_not_used_once_it_is(tmp_path):
+    for file in range(4):
+        data = bytearray(gzip.compress("".join(f"{1000 * file + n}\n" for n in range(1000)).encode()))
+        data[-6] ^= file == 1
+        (tmp_path / f"{file}.txt.gz").write_bytes(data)
+    rows = stoker.read_text(tmp_path).map(int)
+    with rows.skip(2500).shuffle(20).loader() as loader:
+        next(iter(loader))
+        state = loader.state_dict()
+    assert sorted(rows.skip(2500).shuffle(20).ignore_errors()) == list(rows.skip(2500).ignore_errors())
+    with rows.skip(2500).shuffle(20).ignore_errors().loader() as loader:
+        loader.load_state_dict(state)
+        assert set(loader) <= set(range(2500, 4000))
+
+
+def test_resuming_does_not_count_what_was_skipped_again(folder, monkeypatch):
+    with stream(folder).skip(2 * ROWS + 5).shuffle(20).loader() as loader:
+        seen, state = list(itertools.islice(loader, 100)), loader.state_dict()
+    monkeypatch.delattr("stoker.formats.file_stream.counts_before")
+    with stream(folder).skip(2 * ROWS + 5).shuffle(20).loader() as loader:
+        loader.load_state_dict(state)
+        assert sorted([*seen, *loader]) == list(range(2 * ROWS + 5, FILES * ROWS))
+
+
+@pytest.mark.filterwarnings("ignore:cache.. after shuffle", "ignore:The split cannot be pushed")
+@pytest.mark.parametrize("before", [lambda rows: rows.skip(10), lambda rows: rows.batch(4).unbatch()])
+def test_a_ranks_cache_from_the_first_release_is_not_served_beside_a_share_that_is_dealt_otherwise(
+    folder, tmp_path, before
+):
+    def share(rank):
+        return before(stream(folder)).distribute(rank, 2).shuffle(20)
+
+    list(stoker.Dataset(mixing_less(share(0)._node)).cache(tmp_path))
+    assert sorted([*share(0).cache(tmp_path), *share(1).cache(tmp_path)]) == list(before(stream(folder)))

@@ -64,14 +64,10 @@ class SplitStream(Source, Sharded):
         return dataclasses.replace(self, own=shard) if self.own else self
 
 
-def is_dealt_by_other_key(stream: SplitStream) -> bool:
-    """Whether ranks get other splits than the shuffle's own seed would give them, as it did in release 0.1.0."""
-    return bool(stream.own and stream.mix_seed and stream.mix_seed.key != stream.mix_seed.common_key)
-
-
 def mixing_terms(stream: SplitStream) -> list[str]:
-    """Returns what a stream's `signature` says of how its splits are mixed."""
-    return ["mixed"] * bool(stream.mix_seed) + ["dealt alike for any seed"] * is_dealt_by_other_key(stream)
+    """Returns what a stream's `signature` says of how its splits are mixed. Release 0.1.0 dealt by any seed."""
+    seed = stream.mix_seed
+    return ["mixed"] + ["dealt alike for any seed"] * bool(stream.own and seed.key != seed.common_key) if seed else []
 
 
 def badly_dealt(stream: SplitStream, even: str | None) -> str | None:

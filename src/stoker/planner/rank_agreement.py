@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import traceback
 import weakref
 import zlib
 from collections.abc import Iterator
@@ -13,7 +14,10 @@ import numpy as np
 from stoker.errors import PipelineError
 from stoker.operators.buffered_shuffle import BufferedShuffle
 from stoker.operators.in_memory import FromSequence
+from stoker.operators.mix import Mix
 from stoker.operators.order import FullShuffle
+from stoker.operators.sample import Sample
+from stoker.operators.split import is_part
 from stoker.plan.capabilities import FileList
 from stoker.plan.node import Node
 from stoker.plan.tree import history, inputs_of_any, sources_of
@@ -82,26 +86,46 @@ def refuse_other_orders(root: Node, group: HostGroup, *, every: bool) -> None:
 
 
 def refuse_other_seeds(root: Node, group: HostGroup, *, every: bool) -> None:
-    """Raises if two ranks have different seeds for the full shuffles in `root`, or for `every` shuffle."""
-    kinds = (FullShuffle, BufferedShuffle) if every else FullShuffle
-    if shuffles := [node for node in history(root) if isinstance(node, kinds)]:
-        subject = zlib.crc32(ascii([every, len(shuffles), *(node.label() for node in sources_of(root))]).encode())
-        seeds = zlib.crc32(ascii([node.label() for node in shuffles]).encode())
-        if (other := _rank_that_differs(group, f"seeds/{subject}", str(seeds))) is not None:
+    """Raises if two ranks have different seeds for what comes before the split, or for `every` operator."""
+    found = (node for node in history(root) if every or not node.traits.shard or is_part(node))
+    if seeded := [node.signature(True) for node in found if _draws_rows(node)]:
+        subject = _checksum(every, len(seeded), *(node.label() for node in sources_of(root)))
+        if (other := _rank_that_differs(group, f"seeds/{subject}", _checksum(*seeded))) is not None:
             raise PipelineError(
-                f"Ranks {other} and {group.rank} shuffle the same data differently before those are shared out, here "
-                f"with {shuffles[0].label()}, so some rows would come twice and others never. Give all the same seed."
+                f"Ranks {other} and {group.rank} draw differently from the same data before those are shared out, so "
+                f"some rows would come twice and others never. Give all the same seed. Rank {group.rank} has "
+                f"{', '.join(map(str, reversed(seeded)))}."
             )
 
 
+def _draws_rows(node: Node) -> bool:
+    """Whether its seed decides which row has which place. Draws with replacement are as good from any seed."""
+    is_drawn_once = isinstance(node, Sample) and not node.urn.replacement
+    return isinstance(node, FullShuffle | BufferedShuffle | Mix) or is_part(node) or is_drawn_once
+
+
+def _checksum(*values: Any) -> str:
+    return str(zlib.crc32(ascii(values).encode()))
+
+
 def _rank_that_differs(group: HostGroup, topic: str, value: str) -> int | None:
-    """Returns a rank that has given another value on this topic, if one has yet.
+    """Returns a rank that has given another value on this topic from the same place in the program, if one has yet.
 
     The first rank to come leaves its value in the store, and later ones compare, so no rank waits for another.
-    A program may itself go through several values, so each rank's n-th is compared with the others' n-th.
+    A loop may go through several values, so each rank's n-th is compared with the others' n-th. What one rank alone
+    does, such as a preview, has another call stack, and so moves no count.
     """
-    store, own = group.store(topic), f"{group.rank} has {value}"
-    if not store.check([own]):
-        store.set(own, str(store.add(f"values of {group.rank}", 1)))
-    other, first = store.compare_set(f"value {int(store.get(own))}", "", f"{group.rank} {value}").decode().split()
-    return None if first == value else int(other)
+    place = _checksum(*((frame.f_code.co_name, line) for frame, line in traceback.walk_stack(None)))
+    if (topic, place, value) in group.agreed:
+        return None
+    store, own = group.store(f"{topic}/{place}"), f"{group.rank} has {value}"
+    try:
+        if not store.check([own]):
+            store.set(own, str(store.add(f"values of {group.rank}", 1)))
+        other, first = store.compare_set(f"value {int(store.get(own))}", "", f"{group.rank} {value}").decode().split()
+    except RuntimeError:  # The rank that kept the store has finished.
+        return None
+    if first != value:
+        return int(other)
+    group.agreed.add((topic, place, value))
+    return None

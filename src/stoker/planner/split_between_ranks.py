@@ -6,7 +6,7 @@ import dataclasses
 
 from stoker.core.chunk import ENDLESS
 from stoker.core.sharding import Shard
-from stoker.formats.streams import SplitStream, badly_dealt, is_dealt_by_other_key
+from stoker.formats.streams import SplitStream, badly_dealt
 from stoker.operators.dealing import Dealing, SignedDealing
 from stoker.operators.distribute import ByPosition, Distribute, Stride
 from stoker.operators.expand import Expand
@@ -16,7 +16,8 @@ from stoker.plan.capabilities import Materialized, Sink
 from stoker.plan.node import Node
 from stoker.plan.tree import for_rank, rewritten_from_root, sources_of
 from stoker.planner.even_steps import evened, group_of, has_mask
-from stoker.planner.mix_files import mix_files
+from stoker.planner.mix_files import mix_files, mixing_less
+from stoker.planner.pick_rows_first import pick_rows_first
 from stoker.planner.rank_agreement import refuse_other_orders, refuse_other_seeds
 from stoker.planner.sort_files import as_listed, dealt_by_name, with_earlier_dealing
 from stoker.system.groups import HostGroup
@@ -83,22 +84,28 @@ def _finished(node: Node, split: Node) -> Node:
 
 
 def for_cache(call: Distribute, root: Node) -> Distribute:
-    """A `distribute` within `root`, before a cache, which holds no padding. Where this rank gets other rows than the
-    list of files and the shuffle's own seed would give it, the cache's key and a state's signature must say so."""
+    """A `distribute` within `root`, before a cache, which holds no padding. Where this rank gets other rows than
+    release 0.1.0 gave it, the cache's key and a state's signature must say so."""
     split = _push(plain := dataclasses.replace(call, even=None))
-    streams = [node for node in mix_files(pushed(root)).walk() if isinstance(node, SplitStream)]
-    is_other = as_listed(split) is not split or (call.found.world > 1 and any(map(is_dealt_by_other_key, streams)))
+    is_other = as_listed(split) is not split or (call.found.world > 1 and _dealt(root) != _dealt(mixing_less(root)))
     return dataclasses.replace(plain, cached_by_name=is_other)
 
 
+def _dealt(root: Node) -> list[str | None]:
+    """The signatures of the streams that are shared out, once their files are mixed."""
+    nodes = mix_files(pick_rows_first(pushed(root))).walk()
+    shared = (node for node in nodes if isinstance(node, Stride | SplitStream) and node.traits.shard)
+    return [part.signature(False) for node in shared for part in node.walk()]
+
+
 def compare_listings(call: Distribute, root: Node) -> None:
-    """Refuses lists and full shuffles whose order matters, if the process group shows that it differs between ranks."""
+    """Refuses lists and seeds that decide a rank's rows, if the process group shows that they differ between ranks."""
     group = call.group or HostGroup.default()
     if group and group.connected and group.size == call.found.world > 1:
         # A stream is split by the ids of its rows, which hold the place of their file in the list.
         by_id = any(isinstance(getattr(node, "step", None), PartOfStream) for node in root.walk())
         refuse_other_orders(call.parent, group, every=by_id)
-        refuse_other_seeds(call.parent, group, every=False)
+        refuse_other_seeds(_push(call), group, every=False)
 
 
 def reads_own_files(root: Node) -> bool:

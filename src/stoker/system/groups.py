@@ -21,6 +21,7 @@ from stoker.system import ranks
 
 _side_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 atexit.register(_side_groups.clear)  # Their threads must end before the interpreter does.
+_agreed: weakref.WeakKeyDictionary[Any, set[object]] = weakref.WeakKeyDictionary()
 _inherited = False
 
 
@@ -82,6 +83,11 @@ class HostGroup:
         """How long to wait for another rank. A store that the user made may give up sooner than the trainer would."""
         longest: timedelta = max(self._group.get_group_store().timeout, _distributed().default_pg_timeout)
         return longest
+
+    @property
+    def agreed(self) -> set[object]:
+        """What this process has compared with the other ranks, and need not ask the store again."""
+        return _agreed.setdefault(self._group, set())
 
     def store(self, topic: str) -> Any:
         """The keys on this topic in the store that the group's ranks share."""

@@ -2,8 +2,10 @@
 
 import itertools
 import json
+import warnings
 from pathlib import Path
 from random import Random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from readers_kit import BY_POSITION, READERS, written
 
 import stoker
 from stoker.planner.split_between_ranks import split_between_ranks
+from stoker.system.groups import HostGroup
 
 COUNTS = [7, 3, 7, 1, 11]
 EVERY = list(range(sum(COUNTS)))
@@ -195,14 +198,33 @@ def test_lists_that_sorting_settles_are_not_refused_under_a_process_group(ranks,
     assert joined(ranks.run(3, lambda rank: list(read(listings(paths)[rank]).distribute()))) == EVERY
 
 
-def test_a_process_group_shows_that_a_full_shuffle_has_another_seed_on_each_rank(ranks):
+def numbers():
+    return stoker.range(77)
+
+
+SEEDED = {
+    "shuffle": lambda seed: numbers().shuffle(seed=seed).map(abs),
+    "a buffer and skip": lambda seed: numbers().shuffle(9, seed, reshuffle_each_iteration=False).skip(3),
+    "a buffer and a cache": lambda seed: numbers().shuffle(9, seed).cache(),
+    "split": lambda seed: numbers().split([0.5, 0.5], seed=seed)[0],
+    "a split of a stream": lambda seed: numbers().filter(bool).split([0.5, 0.5], seed=seed)[0],
+    "mix": lambda seed: stoker.mix([numbers(), numbers()], seed=seed),
+    "sample": lambda seed: numbers().sample([1] * 77, 50, replacement=False, seed=seed),
+}
+
+
+@pytest.mark.parametrize("seeded", SEEDED.values(), ids=SEEDED)
+def test_a_process_group_shows_that_a_seed_before_the_split_differs_between_ranks(ranks, seeded):
     def work(rank):
-        for seed in (5, 6, 5):
-            stoker.range(77).shuffle(seed=seed).distribute().shuffle(seed=rank).explain()
-        try:
-            stoker.range(77).shuffle(seed=rank).map(abs).distribute().explain()
-        except stoker.PipelineError as error:
-            return str(error)
+        with warnings.catch_warnings(action="ignore"):
+            for seed in (5, 6, 5):
+                if rank == 0:  # A preview.
+                    seeded(seed + 1).distribute().explain()
+                seeded(seed).shuffle(4, seed=rank).distribute().shuffle(4, seed=rank).explain()
+            try:
+                seeded(6 + rank).distribute().explain()
+            except stoker.PipelineError as error:
+                return str(error)
 
     (message,) = filter(None, ranks.run(2, work))
     assert "the same seed" in message
@@ -216,3 +238,14 @@ def test_ranks_with_seeds_of_their_own_vote_on_one_subject(tmp_path):
         return split_between_ranks(dataset._node).subject
 
     assert subject(0, 4) == subject(1, 4) != subject(1, 5)
+
+
+def test_a_rank_goes_on_when_the_one_that_kept_the_store_has_finished(ranks):
+    def work(rank):
+        def gone(*_):
+            raise RuntimeError("Connection was likely closed.")
+
+        with mock.patch.object(HostGroup, "store", return_value=mock.Mock(check=gone)):
+            return list(numbers().shuffle(seed=99).distribute())
+
+    assert joined(ranks.run(2, work)) == list(range(77))
