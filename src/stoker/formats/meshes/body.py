@@ -13,7 +13,7 @@ from stoker import _native
 from stoker._native import Encoding, Flaw, MeshFault, Role
 from stoker.core.ragged import Array
 from stoker.errors import DataError, damaged
-from stoker.formats.encoding import text_of
+from stoker.formats.encoding import encoding_of, text_of
 
 MOST_ROWS = 2**31 - 1
 MOST_PROPERTIES = 4096
@@ -64,7 +64,8 @@ class Body(NamedTuple):
     @staticmethod
     def of_text(data: bytes, name: str) -> Body:
         """Makes a body in UTF-8. Only comments and names go beyond ASCII, so bytes of another encoding lose nothing."""
-        return Body(text_of(data, errors="replace").encode(), name, Encoding.TEXT)
+        is_unchanged = data.isascii() and encoding_of(data) == "utf-8"
+        return Body(data if is_unchanged else text_of(data, errors="replace").encode(), name, Encoding.TEXT)
 
     def tables(self, start: int, elements: Sequence[Element], vertices: int) -> tuple[list[Table], int]:
         """Reads a table for each element. Returns them, and the offset of whatever follows."""
