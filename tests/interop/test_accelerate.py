@@ -117,38 +117,32 @@ def test_a_dataset_that_wraps_a_distributed_one_gets_all_rows(ranks, dispatch):
     assert in_order(ranks.run(2, work)) == [-n for n in range(16)]
 
 
-def test_ranks_that_each_read_the_whole_must_list_the_files_in_one_order(ranks, tmp_path):
-    files = write_files(tmp_path, [4, 4])
+def dispatched_and_refused(ranks, make):
+    """The rows of `make(rank)` when rank 0 dispatches them, and the errors when each rank reads the whole."""
 
     def work(rank):
-        data = numbers(files[::-1] if rank else files, True).to_torch()
-        dispatched = in_step(prepared(rank, data, None))
+        dispatched = in_step(prepared(rank, make(rank).to_torch(), None))
         try:
-            list(prepared(rank, numbers(files[::-1] if rank else files, True).to_torch(), False))
+            list(prepared(rank, make(rank).to_torch(), False))
         except stoker.PipelineError as error:
             return dispatched, str(error)
         return dispatched, ""
 
     batches, errors = zip(*ranks.run(2, work), strict=True)
-    assert sorted(in_order(batches)) == list(range(8))
-    assert "different orders" in "".join(errors)
+    return in_order(batches), "".join(errors)
+
+
+def test_ranks_that_each_read_the_whole_must_list_the_files_in_one_order(ranks, tmp_path):
+    files = write_files(tmp_path, [4, 4])
+    rows, errors = dispatched_and_refused(ranks, lambda rank: numbers(files[::-1] if rank else files, True))
+    assert sorted(rows) == list(range(8))
+    assert "different orders" in errors
 
 
 def test_ranks_that_each_read_the_whole_must_shuffle_it_alike(ranks):
-    def work(rank):
-        def data():
-            return stoker.range(12).distribute().shuffle(4, seed=rank).to_torch()
-
-        dispatched = in_step(prepared(rank, data(), None))
-        try:
-            list(prepared(rank, data(), False))
-        except stoker.PipelineError as error:
-            return dispatched, str(error)
-        return dispatched, ""
-
-    batches, errors = zip(*ranks.run(2, work), strict=True)
-    assert sorted(in_order(batches)) == list(range(12))
-    assert "the same seed" in "".join(errors)
+    rows, errors = dispatched_and_refused(ranks, lambda rank: stoker.range(12).distribute().shuffle(4, seed=rank))
+    assert sorted(rows) == list(range(12))
+    assert "the same seed" in errors
 
 
 @both_ways

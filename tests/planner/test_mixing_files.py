@@ -209,18 +209,25 @@ def test_each_rank_may_shuffle_its_share_with_a_seed_of_its_own(folder, source, 
     assert sorted(np.concatenate(seen)) == list(range(FILES * ROWS))
 
 
-@pytest.mark.filterwarnings("ignore:The split cannot be pushed")
-def test_ranks_that_share_such_a_stream_resume_at_another_world_size(folder):
+def on_two_ranks_and_then_three(make, steps):
+    """The batches of an epoch whose world size changes after `steps`, rank after rank."""
+
     def loader(rank, world):
-        return stream(folder).skip(300).distribute(rank, world).shuffle(20).batch(10).loader()
+        return make().distribute(rank, world).shuffle(20).batch(10).loader()
 
     seen, states = [], []
     for old in (loader(rank, 2) for rank in range(2)):
-        seen += itertools.islice(old, 70)
+        seen += itertools.islice(old, steps)
         states.append(old.state_dict())
     for new in (loader(rank, 3) for rank in range(3)):
         new.load_state_dict(states)
         seen += new
+    return seen
+
+
+@pytest.mark.filterwarnings("ignore:The split cannot be pushed")
+def test_ranks_that_share_such_a_stream_resume_at_another_world_size(folder):
+    seen = on_two_ranks_and_then_three(lambda: stream(folder).skip(300), 70)
     assert len({n // ROWS for n in np.concatenate(seen[:3] + seen[70:73])}) >= 14
     assert sorted(np.concatenate(seen)) == list(range(300, FILES * ROWS))
 
@@ -239,17 +246,7 @@ def test_the_shuffle_changes_no_element(folder, source, before):
 
 
 def test_a_new_world_size_gets_each_remaining_row_once(folder):
-    def loader(rank, world):
-        return table(folder).distribute(rank, world).shuffle(20).batch(10).loader()
-
-    seen, states = [], []
-    for old in (loader(rank, 2) for rank in range(2)):
-        seen += itertools.islice(old, 7)
-        states.append(old.state_dict())
-    for new in (loader(rank, 3) for rank in range(3)):
-        new.load_state_dict(states)
-        seen += new
-    assert sorted(np.concatenate(seen)) == list(range(FILES * ROWS))
+    assert sorted(np.concatenate(on_two_ranks_and_then_three(lambda: table(folder), 7))) == list(range(FILES * ROWS))
 
 
 # What release 0.1.0 saved after it had given these elements.
