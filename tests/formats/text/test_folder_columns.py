@@ -109,8 +109,12 @@ def test_caches_of_the_same_files_with_and_without_their_folders_stay_apart(tmp_
 
 @pytest.mark.parametrize(("read", "text"), [(stoker.read_csv, "x\n1\n"), (stoker.read_jsonl, '{"x": 1}\n')])
 def test_a_null_that_comes_from_the_path_is_said_to(tmp_path, read, text):
-    for value in ("3", "__HIVE_DEFAULT_PARTITION__"):
-        (tmp_path / f"k={value}").mkdir()
-        (tmp_path / f"k={value}" / "part").write_text(text)
+    lay_out(tmp_path, {"k=3/part": text, "k=__HIVE_DEFAULT_PARTITION__/part": text})
     with pytest.raises(stoker.DataError, match=r'"k" is null.*no folder "k=\.\.\." with a value\.$'):
         list(read(tmp_path))
+
+
+@pytest.mark.parametrize(("key", "spelt"), [("y", r"\u0079"), ("a&b", r"a\u0026b"), ('é"b', r"\u00e9\"b")])
+def test_a_stored_null_stays_one_however_its_key_is_escaped(tmp_path, key, spelt):
+    lay_out(tmp_path, {f"{key}=3/a.jsonl": f'{{"{spelt}": 1}}\n{{"{spelt}": null}}\n'})
+    assert [row[key] for row in stoker.read_jsonl(tmp_path, fill_nulls=-1)] == [1, -1]

@@ -102,10 +102,10 @@ class JsonLines:
         return {name: arrow_type(pyarrow(), kind, True) for name, kind in self.kinds.items() if not _is_object(kind)}
 
     @functools.cached_property
-    def _null_for_folder(self) -> re.Pattern[bytes]:
-        """Matches a null for a key of the folders. Arrow would not tell it from a missing key, which they fill in."""
-        keys = (json.dumps(key, ensure_ascii=escaped) for key in self.folders.values for escaped in (True, False))
-        return re.compile(rf"(?i:{'|'.join(map(re.escape, keys))})\s*:\s*null".encode(errors="surrogatepass"))
+    def _nulls_for_folders(self) -> list[re.Pattern[bytes]]:
+        """They match a null for a folder's key, or any escaped one. Arrow would not tell it from a missing key."""
+        starts = f'"(?:{"|".join(map(re.escape, self.folders.values))})', r'\\.[^"\\]*+'  # As one, ten times slower.
+        return [re.compile(rf'{start}"\s*:\s*null'.encode(errors="surrogatepass")) for start in starts]
 
     def parse(self, chunk: Chunk) -> tuple[Block, Complaints]:
         assert isinstance(chunk.block, Lines)
@@ -133,7 +133,7 @@ class JsonLines:
             data = b"\n".join(row.strip(b" \t") for row in rows)
             if not _all_objects(data, len(rows)):
                 return None
-        if self.folders.values and self._null_for_folder.search(data):
+        if self.folders.values and b"null" in data and any(null.search(data) for null in self._nulls_for_folders):
             return None
         if bad_bytes(data) or (self.skips_others and any(map(too_deep, rows))):  # Arrow checks only what it reads.
             return None
